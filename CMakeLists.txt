@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.26)
+project(foveal LANGUAGES CXX)
+
+option(FOVEAL_PYTHON "Build the Python module" ${SKBUILD})
+option(FOVEAL_TESTS "Build the C++ tests, if GoogleTest is installed" OFF)
+option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# What the project's own targets share: private headers and warnings.
+add_library(foveal_internal INTERFACE)
+target_include_directories(foveal_internal INTERFACE src)
+if(NOT MSVC)
+  target_compile_options(foveal_internal INTERFACE -Wall -Wextra -Wno-missing-field-initializers
+                                                   $<$<BOOL:${FOVEAL_WERROR}>:-Werror>)
+endif()
+
+# Device code is not compiled here. It travels as text, for NVRTC.
+file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src"
+     src/common/*.hpp src/cuda/device/*.hpp src/cuda/device/*.cuh)
+list(TRANSFORM device_headers PREPEND "${PROJECT_SOURCE_DIR}/src/" OUTPUT_VARIABLE device_paths)
+add_custom_command(
+  OUTPUT embedded_sources.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/src" "-DNAMES=${device_headers}"
+          -DOUTPUT=embedded_sources.cpp -P "${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake"
+  DEPENDS ${device_paths} cmake/embed_sources.cmake
+  VERBATIM)
+
+file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/cuda/runtime/*.cpp src/cuda/ops/*.cpp)
+add_library(foveal STATIC ${host_sources} embedded_sources.cpp)
+find_package(Threads REQUIRED)
+target_include_directories(foveal PUBLIC include)
+target_link_libraries(foveal PRIVATE foveal_internal Threads::Threads ${CMAKE_DL_LIBS})
+add_subdirectory(src/cpu)
+
+if(FOVEAL_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(FOVEAL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace foveal::python {
+
+void bind_attention(nanobind::module_& module);
+void bind_system(nanobind::module_& module);
+
+}  // namespace foveal::python

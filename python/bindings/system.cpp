@@ -1,0 +1,72 @@
+// The machine, the compiler and the cache, for `foveal info` and the tests.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/ops/backend.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/disk_cache.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+
+namespace nb = nanobind;
+
+namespace foveal::python {
+namespace {
+
+void bind_devices(nb::module_& module) {
+  nb::class_<DeviceInfo>(module, "DeviceInfo")
+      .def_ro("name", &DeviceInfo::name)
+      .def_prop_ro("isa", [](const DeviceInfo& self) { return cpu::name_of(self.isa); })
+      .def_ro("sm", &DeviceInfo::sm)
+      .def_ro("multiprocessors", &DeviceInfo::multiprocessors)
+      .def_ro("memory_bytes", &DeviceInfo::memory_bytes);
+  module.def("cpu", [] { return cpu::device_info(); });
+  module.def("cpu_isas", [] {
+    std::vector<std::string_view> names;
+    for (const CpuIsa isa : cpu::available_isas()) names.push_back(cpu::name_of(isa));
+    return names;
+  });
+  module.def("gpus", [] { return std::vector(cuda::devices().begin(), cuda::devices().end()); });
+  module.def("driver_version", &cuda::driver_version);
+}
+
+void bind_compiler(nb::module_& module) {
+  using cuda::Nvrtc;
+  using cuda::Program;
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+
+  module.def("prefer_nvrtc_folders", &Nvrtc::prefer_folders);
+  module.def("nvrtc", [] { return std::pair(Nvrtc::get().path(), Nvrtc::get().version()); });
+  module.def("cache", [] {
+    const auto cache = cuda::DiskCache::from_environment();
+    const auto usage = cache.usage();
+    return std::tuple(cache.folder().string(), usage.files, usage.bytes);
+  });
+
+  nb::class_<Program>(module, "Program")
+      .def_ro("source", &Program::source)
+      .def_ro("target", &Program::target)
+      .def(
+          "compiler_log",
+          [](const Program& self) { return Nvrtc::get().compile(self.source, self.target).log; },
+          without_gil)
+      .def("cubin", [](const Program& self) {
+        const std::string cubin = cuda::cubin_of(self);
+        return nb::bytes(cubin.data(), cubin.size());
+      });
+  module.def("programs", &cuda::all_programs);
+}
+
+}  // namespace
+
+void bind_system(nb::module_& module) {
+  bind_devices(module);
+  bind_compiler(module);
+}
+
+}  // namespace foveal::python

@@ -1,0 +1,20 @@
+"""Fused attention at 8-bit speed."""
+
+from foveal._attention import Explanation, attention, explain
+from foveal._errors import BackendError, FovealError, InvalidArgumentError, UnsupportedError
+from foveal._nvrtc import prefer_pytorch_nvrtc as _prefer_pytorch_nvrtc
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Explanation",
+    "FovealError",
+    "InvalidArgumentError",
+    "UnsupportedError",
+    "__version__",
+    "attention",
+    "explain",
+]
+
+_prefer_pytorch_nvrtc()

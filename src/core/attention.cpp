@@ -1,0 +1,64 @@
+// The public entry points: validate, look up the device, choose, cache.
+#include "foveal/attention.hpp"
+
+#include "core/lru_cache.hpp"
+#include "core/planner.hpp"
+#include "core/problem.hpp"
+#include "core/validate.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/runtime/device.hpp"
+
+namespace foveal {
+namespace {
+
+/// A growing sequence makes a new problem at every step, so the cache must be bounded.
+constexpr size_t kCachedPlans = 1024;
+
+const DeviceInfo& info_of(Device device) {
+  return device.kind == DeviceKind::cpu ? cpu::device_info() : cuda::device_info(device.index);
+}
+
+}  // namespace
+
+struct AttentionPlan::State {
+  AttentionProblem problem;
+  const Kernel* kernel;
+  std::unique_ptr<Launcher> launcher;  ///< Null if there is nothing to compute.
+};
+
+AttentionPlan::AttentionPlan(const AttentionProblem& problem) {
+  // Never destroyed: other threads may still be planning at exit.
+  static auto& cache =
+      *new LruCache<AttentionProblem, std::shared_ptr<const State>, ProblemHash>(kCachedPlans);
+  if (auto cached = cache.find(problem)) {
+    state_ = std::move(*cached);
+    return;
+  }
+  validate(problem);
+  const DeviceInfo& device = info_of(problem.query.device);
+  const Kernel& kernel = choose_kernel(problem, device);
+  state_ = std::make_shared<const State>(
+      State{problem, &kernel, problem.output.empty() ? nullptr : kernel.prepare(problem, device)});
+  cache.insert(problem, state_);
+}
+
+const AttentionProblem& AttentionPlan::problem() const { return state_->problem; }
+
+std::string_view AttentionPlan::kernel() const { return state_->kernel->name(); }
+
+size_t AttentionPlan::workspace_bytes() const {
+  return state_->launcher ? state_->launcher->workspace_bytes() : 0;
+}
+
+void AttentionPlan::run(const AttentionBuffers& buffers, void* stream) const {
+  if (!state_->launcher) return;
+  validate(state_->problem, buffers, workspace_bytes());
+  state_->launcher->run(buffers, stream);
+}
+
+Explanation explain(const AttentionProblem& problem) {
+  validate(problem);
+  return explain(problem, info_of(problem.query.device));
+}
+
+}  // namespace foveal

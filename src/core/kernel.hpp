@@ -1,0 +1,64 @@
+// What a back end offers to the planner.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/device_info.hpp"
+#include "core/text.hpp"
+#include "foveal/attention.hpp"
+
+namespace foveal {
+
+/// A reason, worded to follow "<kernel name>: ", or nothing if there is no objection.
+using Refusal = std::optional<std::string>;
+
+template <class... Parts>
+Refusal refuse(const Parts&... parts) {
+  return concat(parts...);
+}
+
+/// The launches of one kernel for one problem.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  [[nodiscard]] virtual size_t workspace_bytes() const = 0;
+  /// Does not allocate, compile or synchronise, and may be called from many threads at once.
+  virtual void run(const AttentionBuffers& buffers, void* stream) const = 0;
+};
+
+/// A row of the kernel table. It sees only valid problems, on its own kind of device.
+class Kernel {
+ public:
+  Kernel(std::string name, DeviceKind device_kind, Precision precision)
+      : name_(std::move(name)), device_kind_(device_kind), precision_(precision) {}
+  virtual ~Kernel() = default;
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] DeviceKind device_kind() const { return device_kind_; }
+  /// The strictest promise that it keeps.
+  [[nodiscard]] Precision precision() const { return precision_; }
+
+  /// Why it cannot run the problem. Pure: it touches no device.
+  [[nodiscard]] virtual Refusal why_not(const AttentionProblem&, const DeviceInfo&) const = 0;
+
+  /// Why a stricter kernel would be faster. Pure. Ignored if the kernel is forced or the only one.
+  [[nodiscard]] virtual Refusal why_slower(const AttentionProblem&, const DeviceInfo&) const = 0;
+
+  /// Called only if why_not() has no objection and the output is not empty.
+  [[nodiscard]] virtual std::unique_ptr<Launcher> prepare(const AttentionProblem&,
+                                                          const DeviceInfo&) const = 0;
+
+ private:
+  std::string name_;
+  DeviceKind device_kind_;
+  Precision precision_;
+};
+
+/// Fastest first.
+using KernelList = std::vector<std::unique_ptr<const Kernel>>;
+
+}  // namespace foveal

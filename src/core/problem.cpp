@@ -1,0 +1,86 @@
+#include "core/problem.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/text.hpp"
+
+namespace foveal {
+
+std::string_view name_of(DType dtype) {
+  constexpr std::array<std::string_view, 3> kNames{"float16", "bfloat16", "float32"};
+  return kNames.at(static_cast<size_t>(dtype));
+}
+
+std::string_view name_of(Precision precision) {
+  constexpr std::array<std::string_view, 3> kNames{"exact", "balanced", "fast"};
+  return kNames.at(static_cast<size_t>(precision));
+}
+
+std::string name_of(Device device) {
+  return device.kind == DeviceKind::cpu ? "cpu" : concat("cuda:", device.index);
+}
+
+int alignment_of(const void* address) {
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(address) | kMaxAlignmentBytes;
+  return static_cast<int>(bits & (~bits + 1));
+}
+
+TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) {
+  TensorDesc output{.dtype = query.dtype,
+                    .device = query.device,
+                    .shape = {query.batch(), query.heads(), query.tokens(), value.dim()}};
+  const bool heads_inside_tokens = query.strides[1] != 0 && query.strides[1] < query.strides[2];
+  uint64_t stride = 1;  // Unsigned: the shape is not validated yet.
+  for (const int axis : heads_inside_tokens ? std::array{3, 1, 2, 0} : std::array{3, 2, 1, 0}) {
+    output.strides[axis] = static_cast<int64_t>(stride);
+    stride *= std::max<int64_t>(output.shape[axis], 1);
+  }
+  return output;
+}
+
+Mask mask_of(const AttentionProblem& problem) {
+  const auto queries = static_cast<int>(problem.query.tokens());
+  const auto keys = static_cast<int>(problem.key.tokens());
+  if (problem.causal == Causal::none) return {queries, keys, keys};
+  if (problem.causal == Causal::bottom_right) return {queries, keys, keys - queries};
+  return {queries, std::min(keys, queries), 0};
+}
+
+double scale_of(const AttentionProblem& problem) {
+  return problem.scale.value_or(1 / std::sqrt(static_cast<double>(problem.query.dim())));
+}
+
+double visible_pairs(const Mask& mask) {
+  // The pairs on or below the diagonal of an unbounded triangle that starts at key `first`.
+  const auto triangle = [&](double first) {
+    const auto up_to = [&](double rows) {
+      const double side = std::max(0.0, rows + mask.diagonal - first);
+      return side * (side + 1) / 2;
+    };
+    return up_to(mask.queries) - up_to(0);
+  };
+  return triangle(0) - triangle(mask.keys);
+}
+
+std::string describe(const TensorDesc& tensor) {
+  return concat(bracketed(tensor.shape), " ", name_of(tensor.dtype));
+}
+
+size_t ProblemHash::operator()(const AttentionProblem& problem) const {
+  // Equality tells apart the rare problems that differ only in what is not mixed in here.
+  uint64_t hash = std::hash<std::optional<double>>{}(problem.scale);
+  const auto mix = [&](auto value) {
+    hash = (hash ^ static_cast<uint64_t>(value)) * 0x9E3779B97F4A7C15ULL;
+    hash ^= hash >> 32;
+  };
+  for (const TensorDesc* tensor : {&problem.query, &problem.key}) {
+    std::ranges::for_each(tensor->shape, mix);
+    std::ranges::for_each(tensor->strides, mix);
+  }
+  mix(problem.precision);
+  mix(problem.causal);
+  return hash;
+}
+
+}  // namespace foveal

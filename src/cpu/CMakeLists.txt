@@ -1,0 +1,1 @@
+target_sources(foveal PRIVATE backend.cpp)

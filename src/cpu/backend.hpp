@@ -1,0 +1,21 @@
+// What the core sees of the CPU back end.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/kernel.hpp"
+
+namespace foveal::cpu {
+
+[[nodiscard]] std::string_view name_of(CpuIsa isa);
+
+/// The instruction sets that this build and this processor both have, whatever FOVEAL_CPU_ISA says.
+[[nodiscard]] std::vector<CpuIsa> available_isas();
+
+/// Reads FOVEAL_CPU_ISA on first use.
+[[nodiscard]] const DeviceInfo& device_info();
+
+[[nodiscard]] KernelList kernels();
+
+}  // namespace foveal::cpu

@@ -1,0 +1,91 @@
+#include "cuda/runtime/device.hpp"
+
+#include <atomic>
+#include <vector>
+
+#include "core/text.hpp"
+#include "cuda/runtime/driver.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+DeviceHandle handle_of(int index) {
+  DeviceHandle handle = 0;
+  check(driver().cuDeviceGet(&handle, index), "finding a GPU");
+  return handle;
+}
+
+DeviceInfo query_device(int index) {
+  const DeviceHandle handle = handle_of(index);
+  const auto attribute = [&](DeviceAttribute which) {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, which, handle), "reading a GPU's properties");
+    return value;
+  };
+  std::array<char, 256> name{};
+  check(driver().cuDeviceGetName(name.data(), name.size() - 1, handle), "reading a GPU's name");
+
+  DeviceInfo info{.device = {DeviceKind::cuda, index}, .name = name.data()};
+  info.sm = 10 * attribute(DeviceAttribute::compute_capability_major) +
+            attribute(DeviceAttribute::compute_capability_minor);
+  info.multiprocessors = attribute(DeviceAttribute::multiprocessor_count);
+  info.shared_memory_bytes = attribute(DeviceAttribute::max_shared_memory_per_block_optin);
+  info.l2_bytes = attribute(DeviceAttribute::l2_cache_size);
+  check(driver().cuDeviceTotalMem_v2(&info.memory_bytes, handle), "reading a GPU's memory size");
+  return info;
+}
+
+/// Retained for the life of the process, since loaded kernels live in it.
+ContextHandle primary_context(int index) {
+  static auto& contexts = *new std::vector<std::atomic<ContextHandle>>(devices().size());
+  ContextHandle context = contexts.at(index).load();
+  if (context == nullptr) {
+    // Threads that race here get the same handle.
+    check(driver().cuDevicePrimaryCtxRetain(&context, handle_of(index)), "opening a GPU");
+    contexts[index].store(context);
+  }
+  return context;
+}
+
+}  // namespace
+
+std::span<const DeviceInfo> devices() {
+  static const std::vector<DeviceInfo>& all = *[] {
+    int count = 0;
+    check(driver().cuDeviceGetCount(&count), "counting GPUs");
+    std::vector<DeviceInfo> found(count);
+    for (int index = 0; index < count; ++index) found[index] = query_device(index);
+    return new std::vector(std::move(found));
+  }();
+  return all;
+}
+
+const DeviceInfo& device_info(int index) {
+  if (index < 0 || static_cast<size_t>(index) >= devices().size()) {
+    fail(ErrorCode::invalid_argument, "there is no cuda:", index, "; this process sees ",
+         devices().size(), " GPUs. Check CUDA_VISIBLE_DEVICES.");
+  }
+  return devices()[index];
+}
+
+int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "reading the driver's version");
+  return version;
+}
+
+ContextScope::ContextScope(int device_index) {
+  ContextHandle needed = primary_context(device_index);
+  ContextHandle current = nullptr;
+  check(driver().cuCtxGetCurrent(&current), "reading the current GPU");
+  if (current == needed) return;
+  check(driver().cuCtxPushCurrent_v2(needed), "switching GPU");
+  pushed_ = true;
+}
+
+ContextScope::~ContextScope() {
+  ContextHandle popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
+}
+
+}  // namespace foveal::cuda

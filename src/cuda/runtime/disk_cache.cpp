@@ -1,0 +1,100 @@
+// A file is kSignature, the checksum of the rest, the key and the content. Holding the whole key
+// makes a collision of file names a miss rather than the wrong kernel.
+#include "cuda/runtime/disk_cache.hpp"
+
+#include <fstream>
+#include <iomanip>
+#include <random>
+
+#include "core/environment.hpp"
+#include "core/text.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kSignature = "foveal kernel 1\n";
+constexpr std::string_view kExtension = ".kernel";
+constexpr int kHashDigits = 16;
+constexpr uintmax_t kMaxFileBytes = 64 << 20;
+
+std::string hexadecimal(uint64_t value) {
+  return concat(std::hex, std::setfill('0'), std::setw(kHashDigits), value);
+}
+
+/// 64-bit FNV-1a.
+std::string hash_of(std::string_view bytes) {
+  uint64_t hash = 0xCBF29CE484222325ULL;
+  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3ULL;
+  return hexadecimal(hash);
+}
+
+std::string key_field(std::string_view key) { return concat("\n", key.size(), "\n", key); }
+
+std::optional<std::string> read_file(const fs::path& path) {
+  std::error_code error;
+  const uintmax_t bytes = fs::file_size(path, error);
+  if (error || bytes > kMaxFileBytes) return std::nullopt;
+  std::string content(bytes, '\0');
+  std::ifstream file(path, std::ios::binary);
+  if (!file.read(content.data(), static_cast<std::streamsize>(bytes))) return std::nullopt;
+  return content;
+}
+
+}  // namespace
+
+DiskCache DiskCache::from_environment() {
+  if (const auto folder = environment("FOVEAL_CACHE_DIR")) return DiskCache(*folder);
+  for (const char* variable : {"XDG_CACHE_HOME", "LOCALAPPDATA"}) {
+    if (const auto root = environment(variable)) return DiskCache(fs::path(*root) / "foveal");
+  }
+  if (const auto home = environment("HOME")) return DiskCache(fs::path(*home) / ".cache/foveal");
+  return DiskCache({});
+}
+
+fs::path DiskCache::file_of(std::string_view key) const {
+  return folder_ / concat(hash_of(key), kExtension);
+}
+
+std::optional<std::string> DiskCache::load(std::string_view key) const {
+  if (folder_.empty()) return std::nullopt;
+  const auto file = read_file(file_of(key));
+  const size_t header_bytes = kSignature.size() + kHashDigits;
+  if (!file || file->size() < header_bytes) return std::nullopt;
+  const std::string_view body = std::string_view(*file).substr(header_bytes);
+  const std::string field = key_field(key);
+  if (!file->starts_with(concat(kSignature, hash_of(body), field))) return std::nullopt;
+  return std::string(body.substr(field.size()));
+}
+
+void DiskCache::store(std::string_view key, std::string_view content) const {
+  if (folder_.empty()) return;
+  std::error_code error;
+  if (fs::create_directories(folder_, error)) fs::permissions(folder_, fs::perms::owner_all, error);
+
+  std::random_device random;
+  const fs::path draft = folder_ / (hexadecimal(uint64_t{random()} << 32 | random()) + ".draft");
+  const std::string body = concat(key_field(key), content);
+  std::ofstream file(draft, std::ios::binary);
+  file << kSignature << hash_of(body) << body;
+  file.close();
+  if (file) fs::rename(draft, file_of(key), error);
+  fs::remove(draft, error);
+}
+
+DiskCache::Usage DiskCache::usage() const {
+  Usage usage;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder_, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    std::error_code vanished;
+    const uintmax_t bytes = entry->file_size(vanished);
+    if (vanished || entry->path().extension() != kExtension) continue;
+    usage.files += 1;
+    usage.bytes += bytes;
+  }
+  return usage;
+}
+
+}  // namespace foveal::cuda

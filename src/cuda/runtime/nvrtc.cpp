@@ -1,0 +1,164 @@
+#include "cuda/runtime/nvrtc.hpp"
+
+#include <memory>
+#include <mutex>
+
+#include "core/environment.hpp"
+#include "core/text.hpp"
+#include "cuda/runtime/embedded_sources.hpp"
+#include "cuda/runtime/shared_library.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kMajorVersions{13, 12};
+
+#ifdef _WIN32
+constexpr const char* kToolkitFolder = "bin";
+std::string library_file(int major) { return concat("nvrtc64_", major, "0_0.dll"); }
+std::string builtins_file(int major, int minor) {
+  return concat("nvrtc-builtins64_", major, minor, ".dll");
+}
+#else
+constexpr const char* kToolkitFolder = "lib64";
+std::string library_file(int major) { return concat("libnvrtc.so.", major); }
+std::string builtins_file(int major, int minor) {
+  return concat("libnvrtc-builtins.so.", major, ".", minor);
+}
+#endif
+
+struct PreferredFolders {
+  std::mutex mutex;
+  std::vector<fs::path> folders;
+};
+
+PreferredFolders& preferred() {
+  static PreferredFolders instance;
+  return instance;
+}
+
+std::vector<fs::path> search_folders() {
+  const std::scoped_lock lock(preferred().mutex);
+  std::vector<fs::path> folders = preferred().folders;
+  folders.emplace_back();  // The system's loader.
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const auto root = environment(variable))
+      folders.push_back(fs::path(*root) / kToolkitFolder);
+  }
+  folders.push_back(fs::path("/usr/local/cuda") / kToolkitFolder);
+  return folders;
+}
+
+SharedLibrary find_library() {
+  constexpr const char* kMissing = "NVRTC, which compiles the GPU kernels, was not found:\n";
+  constexpr const char* kSources =
+      "It comes with every CUDA build of PyTorch, and with `pip install nvidia-cuda-nvrtc`.";
+  std::string failures;
+  if (const auto file = environment("FOVEAL_NVRTC")) {
+    if (auto library = SharedLibrary::open(*file, failures)) return *library;
+    fail(ErrorCode::backend, kMissing, failures,
+         "Set FOVEAL_NVRTC to the library's file, or unset it. ", kSources);
+  }
+  for (const fs::path& folder : search_folders()) {
+    for (const int major : kMajorVersions) {
+      if (auto library = SharedLibrary::open(folder / library_file(major), failures)) {
+        return *library;
+      }
+    }
+  }
+  fail(ErrorCode::backend, kMissing, failures, kSources,
+       " If it lies elsewhere, set FOVEAL_NVRTC to its file.");
+}
+
+}  // namespace
+
+void Nvrtc::prefer_folders(std::vector<fs::path> folders) {
+  const std::scoped_lock lock(preferred().mutex);
+  preferred().folders = std::move(folders);
+}
+
+const Nvrtc& Nvrtc::get() {
+  static const Nvrtc& instance = *new Nvrtc();
+  return instance;
+}
+
+Nvrtc::Nvrtc() {
+  const SharedLibrary library = find_library();
+  path_ = library.path();
+#define FOVEAL_BIND(function) library.bind(api_.function, #function)
+  FOVEAL_BIND(nvrtcVersion);
+  FOVEAL_BIND(nvrtcGetErrorString);
+  FOVEAL_BIND(nvrtcCreateProgram);
+  FOVEAL_BIND(nvrtcDestroyProgram);
+  FOVEAL_BIND(nvrtcCompileProgram);
+  FOVEAL_BIND(nvrtcGetProgramLogSize);
+  FOVEAL_BIND(nvrtcGetProgramLog);
+  FOVEAL_BIND(nvrtcGetCUBINSize);
+  FOVEAL_BIND(nvrtcGetCUBIN);
+#undef FOVEAL_BIND
+  api_.nvrtcVersion(&major_, &minor_);
+  if (major_ < kMajorVersions.back()) {
+    fail(ErrorCode::backend, path_.string(), " is NVRTC ", version(), ", but ",
+         kMajorVersions.back(), ".0 or newer is needed. Install a newer CUDA build of PyTorch.");
+  }
+  // NVRTC opens its builtins by bare name, which fails from a folder that the loader does not
+  // search, unless they are open already. If this fails too, compile() reports it.
+  std::string ignored;
+  SharedLibrary::open(path_.parent_path() / builtins_file(major_, minor_), ignored);
+}
+
+std::string Nvrtc::version() const { return concat(major_, ".", minor_); }
+
+std::vector<std::string> Nvrtc::options(const std::string& target) const {
+  std::vector<std::string> options{"--std=c++20", "--gpu-architecture=" + target,
+                                   "--ptxas-options=-v"};
+  // From 12.9 on NVRTC has a cache of its own, whose hits hide the assembler's report.
+  if (std::pair(major_, minor_) >= std::pair(12, 9)) options.emplace_back("--no-cache");
+  return options;
+}
+
+Compiled Nvrtc::compile(const std::string& source, const std::string& target) const {
+  Compiled compiled;
+  const auto check = [&](int result) {
+    if (result == 0) return;
+    fail(ErrorCode::backend, "NVRTC ", version(), " (", path_.string(),
+         ") could not compile a kernel for ", target, ": ", api_.nvrtcGetErrorString(result), "\n",
+         compiled.log, "\nSet FOVEAL_NVRTC to another NVRTC, or report this with the text above.");
+  };
+
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const EmbeddedSource& header : embedded_sources()) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  ProgramHandle program = nullptr;
+  check(api_.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                static_cast<int>(names.size()), texts.data(), names.data()));
+  const std::unique_ptr<ProgramHandle, decltype(api_.nvrtcDestroyProgram)> owner(
+      &program, api_.nvrtcDestroyProgram);
+
+  const std::vector<std::string> flags = options(target);
+  std::vector<const char*> flag_texts;
+  flag_texts.reserve(flags.size());
+  for (const std::string& flag : flags) flag_texts.push_back(flag.c_str());
+  const int result =
+      api_.nvrtcCompileProgram(program, static_cast<int>(flags.size()), flag_texts.data());
+
+  const auto read = [&](auto get_size, auto get_bytes) {
+    size_t bytes = 0;
+    check(get_size(program, &bytes));
+    std::string content(bytes, '\0');
+    check(get_bytes(program, content.data()));
+    return content;
+  };
+  compiled.log = read(api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog);
+  if (compiled.log.ends_with('\0')) compiled.log.pop_back();
+  check(result);
+  compiled.cubin = read(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN);
+  return compiled;
+}
+
+}  // namespace foveal::cuda
