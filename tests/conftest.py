@@ -1,0 +1,91 @@
+"""Fixtures that spread a test over kernels and devices, and keep the suite apart from the user."""
+
+import fcntl
+import os
+import tempfile
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support.kernels")
+
+import foveal  # noqa: E402
+from foveal import _core  # noqa: E402
+from support.kernels import KERNELS, why_no_gpu  # noqa: E402
+
+
+def pytest_configure(config):
+    os.environ.pop("FOVEAL_CPU_ISA", None)
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    else:  # The workers of pytest-xdist inherit this folder, and so share their kernels.
+        cache = tempfile.TemporaryDirectory(prefix="foveal-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["FOVEAL_CACHE_DIR"] = cache.name
+
+
+def pytest_make_parametrize_id(val):
+    return str(val).removeprefix("torch.") if isinstance(val, torch.dtype) else None
+
+
+def _is_meaningful(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    kernel = parameters.get("kernel")
+    if kernel not in KERNELS:
+        return True
+    if kernel.device == "cuda" and parameters.get("dtype") is torch.float32:
+        return False
+    return all(
+        getattr(kernel, attribute) in ([wanted] if isinstance(wanted, str) else wanted)
+        for marker in item.iter_markers("kernels")
+        for attribute, wanted in marker.kwargs.items()
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Drops pairings that no machine could run, so that a skip always means something missing."""
+    items[:] = filter(_is_meaningful, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(reason)
+
+
+def _on(device, value, name):
+    return pytest.param(value, id=name, marks=[pytest.mark.gpu] if device == "cuda" else [])
+
+
+@pytest.fixture(params=[_on(kernel.device, kernel, kernel.name) for kernel in KERNELS])
+def kernel(request):
+    """Every kernel in turn. `@pytest.mark.kernels(precision=..., device=...)` narrows the list."""
+    if reason := request.param.why_absent():
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def much_memory():
+    """Only one worker at a time runs a test that takes gigabytes."""
+    with open(os.path.join(os.environ["FOVEAL_CACHE_DIR"], "much_memory.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def nvrtc():
+    """The library's path. In CI its absence is a failure, or the GPU code would go unchecked."""
+    try:
+        return _core.nvrtc()[0]
+    except foveal.BackendError:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip("needs NVRTC")

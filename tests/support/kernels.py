@@ -1,0 +1,87 @@
+"""The kernels under test, and how a test calls one."""
+
+import dataclasses
+
+import torch
+
+import foveal
+from foveal import _core
+from support.accuracy import assert_accurate
+
+PRECISIONS = ("exact", "balanced", "fast")
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+HEAD_DIMS = (64, 128)
+
+
+def random_inputs(
+    device,
+    queries=200,
+    keys=333,
+    *,
+    batch=2,
+    heads=2,
+    kv_heads=None,
+    dim=128,
+    dtype=torch.bfloat16,
+    seed=0,
+):
+    """N(0, 1) q, k and v, the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    kv_shape = (batch, kv_heads or heads, keys, dim)
+    return [
+        torch.randn(shape, generator=generator).to(dtype).to(device)
+        for shape in ((batch, heads, queries, dim), kv_shape, kv_shape)
+    ]
+
+
+def why_no_gpu():
+    if not torch.cuda.is_available():
+        return "needs a GPU"
+    return None if torch.cuda.get_device_capability() == (9, 0) else "needs an sm_90 GPU"
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    family: str
+    precision: str
+
+    @property
+    def name(self):
+        return f"{self.family}_{self.precision}"
+
+    @property
+    def device(self):
+        return "cpu" if self.family.startswith("cpu_") else "cuda"
+
+    @property
+    def forcing(self):
+        return {"kernel": self.name, "precision": self.precision}
+
+    def why_absent(self):
+        if self.device == "cuda":
+            return why_no_gpu()
+        isa = self.family.removeprefix("cpu_")
+        return None if isa in _core.cpu_isas() else f"needs a CPU with {isa}"
+
+    def inputs(self, *args, **kwargs):
+        return random_inputs(self.device, *args, **kwargs)
+
+    def __call__(self, q, k, v, **options):
+        """`foveal.attention`, after making sure that it is this kernel that runs."""
+        explanation = foveal.explain(q, k, v, **self.forcing, **options)
+        assert explanation.kernel == self.name, explanation.reasons[self.name]
+        assert explanation.precision == self.precision
+        return foveal.attention(q, k, v, **self.forcing, **options)
+
+    def check(self, q, k, v, **options):
+        """Runs, asserts the error promise, and returns the output and the log-sum-exp."""
+        out, lse = self(q, k, v, return_lse=True, **options)
+        assert_accurate(out, lse, q, k, v, self.precision, **options)
+        return out, lse
+
+
+KERNELS = [
+    Kernel(family, precision)
+    for family in ("hopper", "cpu_avx512", "cpu_avx2", "cpu_portable")
+    for precision in PRECISIONS
+]

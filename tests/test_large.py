@@ -1,0 +1,69 @@
+"""Offsets past 32 bits, counts past a grid's limits, and memory at a real size."""
+
+import math
+
+import pytest
+import torch
+
+from support.accuracy import assert_accurate, assert_same
+
+pytestmark = pytest.mark.usefixtures("much_memory")
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "heads", "tokens"])
+def test_strides_of_2_to_the_30(kernel, axis):
+    inputs = kernel.inputs(5, 5, batch=5, heads=5)
+    shape, size = inputs[0].shape, inputs[0].numel()
+    strides = list(inputs[0].stride())
+    strides[axis] = 2**30
+    buffer = inputs[0].new_empty(2**32 + 4 * size)  # On a CPU, untouched pages take no memory.
+    *views, out = (buffer.as_strided(shape, strides, index * size) for index in range(4))
+    for view, x in zip(views, inputs, strict=True):
+        view.copy_(x)
+    results = kernel(*views, out=out, return_lse=True)
+    assert_same(results, kernel(*inputs, return_lse=True))
+
+
+@pytest.mark.kernels(device="cuda")
+@pytest.mark.parametrize("tokens", [100000, 200064])
+def test_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
+    generator = torch.Generator("cuda").manual_seed(0)
+    buffer = torch.empty(1, tokens, 3, 56, 128, dtype=torch.bfloat16, device="cuda")
+    for part in buffer.split(2**15, dim=1):
+        part.normal_(generator=generator)
+    q, k, v = (x.transpose(1, 2) for x in buffer.unbind(2))
+    q[:, :, -128:] = k[:, :, -128:] / 2  # The last keys weigh enough for a wrong one to show.
+    out, lse = kernel(q, k, v, return_lse=True)
+    for head in (slice(0, 1), slice(55, 56)):
+        for rows in (slice(0, 128), slice(tokens - 256, tokens)):
+            sample = (x[:, head, rows] for x in (out, lse, q))
+            assert_accurate(*sample, k[:, head], v[:, head], kernel.precision)
+
+
+@pytest.mark.parametrize("shape", [(65536, 8, 4, 64), (1, 65536, 10, 64)], ids=["batch", "heads"])
+def test_more_batch_items_or_heads_than_a_grid_axis_holds(kernel, shape):
+    if kernel.device == "cpu":  # It has no grid: a count past 16 bits is all there is to check.
+        shape = (shape[0], 1 if shape[0] > 1 else shape[1], 2, 64)
+    generator = torch.Generator(kernel.device).manual_seed(0)
+    q, k, v = (
+        torch.randn(shape, dtype=torch.float16, device=kernel.device, generator=generator)
+        for _ in range(3)
+    )
+    out, lse = kernel(q, k, v, out=torch.full_like(q, math.nan), return_lse=True)
+    assert out.isfinite().all()
+    heads = torch.linspace(0, shape[0] * shape[1] - 1, 512, device=q.device).long()
+    sample = (x.flatten(0, 1)[None, heads] for x in (out, lse, q, k, v))
+    assert_accurate(*sample, kernel.precision)
+
+
+@pytest.mark.kernels(device="cuda", precision="fast")
+@pytest.mark.parametrize(("in_place", "sizes_of_q"), [(False, 2.1), (True, 1.1)])
+def test_peak_memory_on_a_video_model(kernel, in_place, sizes_of_q):
+    q, k, v = (
+        torch.randn(1, 32760, 12, 128, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+        for _ in range(3)
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    kernel(q, k, v, out=q if in_place else None)
+    assert (torch.cuda.max_memory_allocated() - before) / q.nbytes <= sizes_of_q
