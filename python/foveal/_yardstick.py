@@ -10,6 +10,8 @@ from torch import Tensor
 
 from foveal._attention import Causal
 
+KINDS = ("normal", "peaked", "outlier", "sink", "offset")
+
 # 128 MiB in float64.
 _SCORES_PER_CHUNK = 2**24
 

@@ -1,0 +1,7 @@
+"""`python -m foveal`."""
+
+import sys
+
+from foveal._cli import main
+
+sys.exit(main())

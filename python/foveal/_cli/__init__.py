@@ -1,0 +1,27 @@
+"""The `foveal` command. Optional packages are imported only by the code that needs them."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import foveal
+from foveal._cli import bench, demo, info
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="foveal", description=foveal.__doc__)
+    parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in {"info": info, "bench": bench, "demo": demo}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (foveal.FovealError, OSError) as error:
+        print(f"foveal {options.command}: {error}", file=sys.stderr)
+        return 1
+    return 0

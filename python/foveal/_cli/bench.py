@@ -1,0 +1,105 @@
+"""Time whole calls beside PyTorch's SDPA and other libraries, with their error and memory."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+import foveal
+from foveal._cli import arguments, bench_report, contenders, first_call, output, shapes
+from foveal._cli.info import describe_device
+from foveal._cli.kernels import PRECISIONS
+from foveal._cli.measurement import Measurement, measure
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_device_arguments(parser)
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        type=shapes.parse,
+        metavar="SHAPE",
+        help=f"names, or {shapes.SYNTAX}; default on a GPU: {' '.join(shapes.NAMED['cuda'])}; "
+        f"on a CPU: {' '.join(shapes.NAMED['cpu'])}",
+    )
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=contenders.PEERS,
+        metavar="PEER",
+        help=f"none or more of {' '.join(contenders.PEERS)}; default: all that the machine has",
+    )
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument(
+        "--force-8bit",
+        action="store_true",
+        help="run the 8-bit kernels even where the planner would choose a stricter one",
+    )
+    parser.add_argument(
+        "--no-sustained", action="store_true", help="skip the timing that takes a second a row"
+    )
+    parser.add_argument(
+        "--first-call",
+        action="store_true",
+        help="also time the first call of a new process, with an empty kernel cache and a full one",
+    )
+    arguments.add_json_argument(parser)
+    parser.add_argument(
+        "--plot", type=arguments.output_file, metavar="FILE", help="draw the burst speeds"
+    )
+
+
+def _measure_all(
+    options: argparse.Namespace, device: str, chosen_shapes: list[shapes.Shape]
+) -> Iterator[Measurement]:
+    peers = contenders.default_peers(device) if options.peers is None else options.peers
+    field = {name: contenders.peer(name) for name in peers}
+    field |= {name: contenders.ours(name, options.force_8bit) for name in options.precisions}
+    dtype = getattr(torch, options.dtype)
+    with output.progress_bar() as progress:
+        task = progress.add_task("", total=len(chosen_shapes) * len(field))
+        for shape in chosen_shapes:
+            progress.update(task, description=shape.name, refresh=True)
+            for result in measure(shape, field, device, dtype, not options.no_sustained):
+                progress.update(task, advance=1, refresh=True)
+                yield result
+
+
+def run(options: argparse.Namespace) -> None:
+    arguments.require("bench", "rich", *(["matplotlib"] if options.plot else []))
+    if options.plot and options.plot.suffix not in _PLOT_SUFFIXES:
+        raise arguments.CommandError(f"--plot needs a name ending in {', '.join(_PLOT_SUFFIXES)}.")
+    device = arguments.set_up_device(options)
+    chosen_shapes = options.shapes or [shapes.parse(name) for name in shapes.NAMED[device]]
+    title = f"{describe_device(device)}, {options.dtype}, PyTorch {torch.__version__}"
+
+    results: list[Measurement] = []
+    first_calls: list[first_call.FirstCall] = []
+    try:
+        results.extend(_measure_all(options, device, chosen_shapes))
+        if options.first_call:
+            first_calls.extend(first_call.measure(name, device) for name in options.precisions)
+    finally:  # A run that is interrupted still shows what it measured.
+        report = {
+            "foveal": foveal.__version__,
+            "torch": str(torch.__version__),
+            "device": describe_device(device),
+            "dtype": options.dtype,
+            "shapes": [dataclasses.asdict(shape) for shape in chosen_shapes],
+            "results": [dataclasses.asdict(result) for result in results],
+            "first_calls": [dataclasses.asdict(call) for call in first_calls],
+        }
+        output.write_json(options.json, report)
+        if not output.replaces_text(options.json):
+            print(title)
+            bench_report.print_results(results, device)
+            if first_calls:
+                bench_report.print_first_calls(first_calls)
+    if options.plot:
+        bench_report.plot(results, device, title, options.plot)

@@ -1,0 +1,56 @@
+"""Questions to the planner."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+import foveal
+from foveal._attention import Causal, Precision
+
+PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
+
+
+def _refusal(explanation: foveal.Explanation, device: torch.device) -> foveal.UnsupportedError:
+    reasons = dict.fromkeys(
+        reason
+        for name, reason in explanation.reasons.items()
+        if name.startswith("cpu_") == (device.type == "cpu") and "too coarse" not in reason
+    )
+    return foveal.UnsupportedError("; ".join(reasons))
+
+
+def planned_kernel(
+    q: Tensor, k: Tensor, v: Tensor, precision: Precision, causal: Causal = False
+) -> str:
+    """The planner's choice, which may compute in a stricter precision."""
+    explanation = foveal.explain(q, k, v, precision=precision, causal=causal)
+    if explanation.kernel is None:
+        raise _refusal(explanation, q.device)
+    return explanation.kernel
+
+
+def forced_kernel(
+    q: Tensor, k: Tensor, v: Tensor, precision: Precision, causal: Causal = False
+) -> str:
+    """The first kernel that can run the call and computes in exactly this precision."""
+    unforced = foveal.explain(q, k, v, precision=precision, causal=causal)
+    for name in (unforced.kernel, *unforced.reasons):
+        forced = foveal.explain(q, k, v, precision=precision, causal=causal, kernel=name)
+        if forced.kernel and forced.precision == precision:
+            return forced.kernel
+    raise _refusal(unforced, q.device)
+
+
+def typical_input(device: str, tokens: int = 4096) -> Tensor:
+    return torch.randn(1, 8, tokens, 128, dtype=torch.bfloat16, device=device)
+
+
+def why_no_kernels(device: str) -> str | None:
+    x = typical_input(device, tokens=1)
+    try:
+        for precision in PRECISIONS:
+            forced_kernel(x, x, x, precision)
+    except foveal.FovealError as error:
+        return str(error)
+    return None

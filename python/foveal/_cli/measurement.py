@@ -1,0 +1,64 @@
+"""Measures contenders on a shape."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from foveal import _yardstick
+from foveal._cli import meters
+from foveal._cli.contenders import CannotRunError, Contender
+from foveal._cli.shapes import Shape
+
+_SAMPLED_ROWS = 128
+
+
+@dataclasses.dataclass(kw_only=True)
+class Measurement:
+    shape: str
+    contender: str
+    why_not: str | None = None
+    kernel: str | None = None
+    burst_ms: float | None = None
+    burst_tflops: float | None = None
+    sustained_ms: float | None = None
+    sustained_tflops: float | None = None
+    error_percent: float | None = None
+    memory_in_q: float | None = None
+
+
+def _sampled_rows(queries: int) -> torch.Tensor:
+    """The middle of each of equal spans. A causal mask's first rows would outweigh all others."""
+    count = min(queries, _SAMPLED_ROWS)
+    return (2 * torch.arange(count) + 1) * queries // (2 * count)
+
+
+def measure(
+    shape: Shape,
+    contenders: Mapping[str, Contender],
+    device: str,
+    dtype: torch.dtype,
+    sustained: bool,
+) -> Iterator[Measurement]:
+    q, k, v = shape.inputs(device, dtype)
+    rows = _sampled_rows(shape.queries).to(device)
+    expected, _ = _yardstick.reference(q, k, v, causal=shape.causal, rows=rows)
+    for name, contender in contenders.items():
+        result = Measurement(shape=shape.name, contender=name)
+        try:
+            with contender(q, k, v, shape.causal) as (kernel, run):
+                result.kernel = kernel
+                result.error_percent = _yardstick.error_percent(run()[:, :, rows], expected)
+                result.memory_in_q = meters.peak_extra_bytes(run, device) / q.nbytes
+                result.burst_ms = meters.burst_ms(run, device)
+                result.burst_tflops = shape.flops / result.burst_ms / 1e9
+                if sustained:
+                    result.sustained_ms = meters.sustained_ms(run, device)
+                    result.sustained_tflops = shape.flops / result.sustained_ms / 1e9
+        except CannotRunError as reason:
+            result.why_not = str(reason)
+        except torch.OutOfMemoryError:
+            result.why_not = "out of memory"
+        yield result
