@@ -1,13 +1,130 @@
 #include "cpu/backend.hpp"
 
-namespace foveal::cpu {
+#include <algorithm>
+#include <array>
 
-std::string_view name_of(CpuIsa) { return "portable"; }
-std::vector<CpuIsa> available_isas() { return {CpuIsa::portable}; }
+#include "core/environment.hpp"
+#include "core/problem.hpp"
+#include "cpu/launcher.hpp"
+#include "cpu/processor.hpp"
+#include "cpu/routines.hpp"
+
+namespace foveal::cpu {
+namespace {
+
+constexpr std::array kIsas{CpuIsa::portable, CpuIsa::avx2, CpuIsa::avx512};
+
+/// Keeps every sum of 8-bit products exact, and a thread's scratch near the size of its cache.
+constexpr int64_t kMaxHeadDim = 1024;
+
+/// Null if the build lacks the instruction set.
+const RoutineSet* routines_of(CpuIsa isa) {
+#ifdef FOVEAL_WITH_AVX512
+  if (isa == CpuIsa::avx512) return &avx512::kRoutines;
+#endif
+#ifdef FOVEAL_WITH_AVX2
+  if (isa == CpuIsa::avx2) return &avx2::kRoutines;
+#endif
+  return isa == CpuIsa::portable ? &portable::kRoutines : nullptr;
+}
+
+CpuIsa isa_cap() {
+  const auto wanted = environment("FOVEAL_CPU_ISA");
+  if (!wanted) return kIsas.back();
+  std::vector<std::string_view> names;
+  for (const CpuIsa isa : kIsas) {
+    if (name_of(isa) == *wanted) return isa;
+    names.push_back(name_of(isa));
+  }
+  fail(ErrorCode::invalid_argument, "FOVEAL_CPU_ISA is \"", *wanted, "\". Set it to one of ",
+       join(names), ", or unset it to use the best that the processor has.");
+}
+
+class CpuKernel final : public Kernel {
+ public:
+  CpuKernel(CpuIsa isa, Precision precision)
+      : Kernel(concat("cpu_", name_of(isa), "_", foveal::name_of(precision)), DeviceKind::cpu,
+               precision),
+        isa_(isa) {}
+
+  [[nodiscard]] Refusal why_not(const AttentionProblem& problem,
+                                const DeviceInfo& device) const override {
+    if (routines_of(isa_) == nullptr) {
+      return refuse("is not in this build, whose compiler or target has no ", name_of(isa_));
+    }
+    if (device.isa < isa_) {
+      return refuse("needs ",
+                    isa_ == CpuIsa::avx2 ? "AVX2 with FMA and F16C" : "AVX-512 with VNNI and BF16",
+                    ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));
+    }
+    if (const int64_t dim = std::max(problem.query.dim(), problem.value.dim()); dim > kMaxHeadDim) {
+      return refuse("the head dim is ", dim, ", above its limit of ", kMaxHeadDim);
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Refusal why_slower(const AttentionProblem& problem,
+                                   const DeviceInfo& /*device*/) const override {
+    if (precision() == Precision::exact || problem.output.empty()) return std::nullopt;
+    if (isa_ == CpuIsa::portable) {
+      return refuse("portable C++ has no 8-bit dot product, so the exact kernel is faster");
+    }
+    // Quantising costs the same for each token, and saves the same for each pair of them.
+    constexpr double kBreakEvenPairsPerToken = 32;
+    const Mask mask = mask_of(problem);
+    const auto group = static_cast<double>(problem.query.heads()) / problem.key.heads();
+    const double tokens = group * mask.queries + mask.keys;
+    if (group * visible_pairs(mask) < kBreakEvenPairsPerToken * tokens) {
+      return refuse("quantising costs more than it saves on ", mask.queries, " queries and ",
+                    mask.keys, " keys");
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
+                                                  const DeviceInfo& /*device*/) const override {
+    const RoutineSet& set = *routines_of(isa_);
+    if (precision() == Precision::fast) return make_launcher(problem, *set.fast);
+    if (precision() == Precision::balanced) return make_launcher(problem, *set.balanced);
+    const bool in_bfloat16 = problem.query.dtype == DType::bfloat16 &&
+                             set.exact_bfloat16 != nullptr && processor().gains_from_bfloat16;
+    return make_launcher(problem, in_bfloat16 ? *set.exact_bfloat16 : *set.exact);
+  }
+
+ private:
+  CpuIsa isa_;
+};
+
+}  // namespace
+
+std::string_view name_of(CpuIsa isa) {
+  constexpr std::array<std::string_view, kIsas.size()> kNames{"portable", "avx2", "avx512"};
+  return kNames.at(static_cast<size_t>(isa));
+}
+
+std::vector<CpuIsa> available_isas() {
+  std::vector<CpuIsa> isas;
+  for (const CpuIsa isa : kIsas) {
+    if (isa <= processor().isa && routines_of(isa) != nullptr) isas.push_back(isa);
+  }
+  return isas;
+}
+
 const DeviceInfo& device_info() {
-  static const DeviceInfo info{.name = "CPU"};
+  // Never destroyed: other threads may still be planning at exit.
+  static const DeviceInfo& info = *new DeviceInfo{
+      .name = processor().name, .isa = std::min(available_isas().back(), isa_cap())};
   return info;
 }
-KernelList kernels() { return {}; }
+
+KernelList kernels() {
+  KernelList list;
+  for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
+    for (const Precision precision : {Precision::fast, Precision::balanced, Precision::exact}) {
+      list.push_back(std::make_unique<CpuKernel>(isa, precision));
+    }
+  }
+  return list;
+}
 
 }  // namespace foveal::cpu

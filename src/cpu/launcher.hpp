@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "core/kernel.hpp"
+#include "cpu/routines.hpp"
+
+namespace foveal::cpu {
+
+/// Divides the problem among threads and lays out the workspace.
+[[nodiscard]] std::unique_ptr<Launcher> make_launcher(const AttentionProblem& problem,
+                                                      const Routines& routines);
+
+}  // namespace foveal::cpu

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "core/device_info.hpp"
+
+namespace foveal::cpu {
+
+struct Processor {
+  std::string name;
+  CpuIsa isa = CpuIsa::portable;  ///< The best that both it and the operating system support.
+  /// Whether BF16 dot products outrun FP32 multiply-adds: they do on AMD's cores, not on Intel's.
+  bool gains_from_bfloat16 = false;
+};
+
+/// The one that this process runs on.
+[[nodiscard]] const Processor& processor();
+
+}  // namespace foveal::cpu

@@ -1,0 +1,79 @@
+// The boundary between the launcher and the code that is compiled once per instruction set. Only
+// plain data crosses it: an inline function emitted on both sides could be linked in its wider
+// form.
+#pragma once
+
+#include <cstddef>
+
+#include "common/mask.hpp"
+#include "foveal/attention.hpp"
+
+namespace foveal::cpu {
+
+struct ByteStrides {
+  i64 batch, head, token, element;
+};
+
+/// One attention call. The addresses are null while it is being planned.
+struct Call {
+  DType dtype;
+  int dim, value_dim;
+  i64 kv_heads;  ///< Of one batch item.
+  i64 group;     ///< Query heads for each K/V head.
+  Mask mask;
+  double scale;
+  ByteStrides query_strides, key_strides, value_strides, output_strides;
+  const std::byte* query;
+  const std::byte* key;
+  const std::byte* value;
+  std::byte* output;
+  float* lse;
+};
+
+/// One K/V head, and the memory with which one thread works on it.
+struct HeadTask {
+  const Call& call;
+  i64 head;            ///< Counted through the whole batch.
+  std::byte* packed;   ///< The head's statistics and tiles, shared between threads.
+  std::byte* scratch;  ///< The thread's own.
+};
+
+/// The most panels that one call of `attend` takes.
+inline constexpr int kMaxBlockPanels = 4;
+
+struct Geometry {
+  int survey_chunks;  ///< 0 if the kernel needs no statistics.
+  int key_tiles;
+  i64 panels;  ///< A panel is the query rows that pass through the registers together.
+  size_t packed_bytes;
+  size_t scratch_bytes;
+};
+
+/// The stages of one kernel, in order. Calls within a stage are independent of each other, and no
+/// result depends on how the panels are divided among calls.
+struct Routines {
+  Geometry (*geometry)(const Call&);
+  void (*survey)(const HeadTask&, int chunk);
+  void (*summarise)(const HeadTask&);
+  void (*pack)(const HeadTask&, int tile);
+  void (*attend)(const HeadTask&, i64 first_panel, int panels);
+};
+
+struct RoutineSet {
+  const Routines* fast;
+  const Routines* balanced;
+  const Routines* exact;
+  const Routines* exact_bfloat16;  ///< With BF16 dot products; null if there are none.
+};
+
+namespace portable {
+extern const RoutineSet kRoutines;
+}
+namespace avx2 {
+extern const RoutineSet kRoutines;
+}
+namespace avx512 {
+extern const RoutineSet kRoutines;
+}
+
+}  // namespace foveal::cpu

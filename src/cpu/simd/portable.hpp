@@ -1,0 +1,194 @@
+// The vector layer in plain C++, and the description of what every such layer provides.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "common/portability.hpp"
+
+namespace foveal::cpu::portable {
+
+inline constexpr int kLanes = 4;
+
+/// A vector of 32-bit words: floats, or what a product has packed into their place.
+struct Floats {
+  float lane[kLanes];
+};
+
+template <class Lane>
+FOVEAL_INLINE Floats each_lane(Lane value_of) {
+  Floats result;
+  for (int i = 0; i < kLanes; ++i) result.lane[i] = value_of(i);
+  return result;
+}
+
+template <class To, class From>
+FOVEAL_INLINE To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+FOVEAL_INLINE Floats splat(float x) {
+  return each_lane([&](int) { return x; });
+}
+FOVEAL_INLINE Floats load(const float* from) {
+  return each_lane([&](int i) { return from[i]; });
+}
+FOVEAL_INLINE void store(float* to, Floats x) {
+  for (int i = 0; i < kLanes; ++i) to[i] = x.lane[i];
+}
+FOVEAL_INLINE Floats operator+(Floats a, Floats b) {
+  return each_lane([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+FOVEAL_INLINE Floats operator-(Floats a, Floats b) {
+  return each_lane([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+FOVEAL_INLINE Floats operator*(Floats a, Floats b) {
+  return each_lane([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+FOVEAL_INLINE Floats operator/(Floats a, Floats b) {
+  return each_lane([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+FOVEAL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return each_lane([&](int i) { return a.lane[i] * b.lane[i] + c.lane[i]; });
+}
+
+/// a < b ? then : otherwise
+FOVEAL_INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
+  return each_lane([&](int i) {
+    const u32 keep = a.lane[i] < b.lane[i] ? ~0U : 0U;
+    return same_bits<float>((same_bits<u32>(then.lane[i]) & keep) |
+                            (same_bits<u32>(otherwise.lane[i]) & ~keep));
+  });
+}
+
+/// These two give `b` if either is NaN.
+FOVEAL_INLINE Floats max(Floats a, Floats b) {
+  return each_lane([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+FOVEAL_INLINE Floats min(Floats a, Floats b) {
+  return each_lane([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+
+FOVEAL_INLINE Floats abs(Floats x) {
+  return each_lane([&](int i) { return same_bits<float>(same_bits<u32>(x.lane[i]) << 1 >> 1); });
+}
+
+FOVEAL_INLINE Floats sqrt(Floats x) {
+  return each_lane([&](int i) { return std::sqrt(x.lane[i]); });
+}
+
+FOVEAL_INLINE float largest_lane(Floats x) {
+  float largest = x.lane[0];
+  for (int i = 1; i < kLanes; ++i) largest = larger(largest, x.lane[i]);
+  return largest;
+}
+
+/// 2^x for x <= 0, given 2^f on [0, 1]. Exactly 0 below `cutoff`, which is above -126; keeps NaN.
+template <class Mantissa>
+FOVEAL_INLINE Floats exp2_from(Floats x, float cutoff, Mantissa mantissa) {
+  const Floats rounder = splat(0x1.8p23F + 127);  // Leaves a biased exponent in the low bits.
+  const Floats biased = (x - splat(0.5F - 0x1p-25F)) + rounder;
+  const Floats power =
+      each_lane([&](int i) { return same_bits<float>(same_bits<u32>(biased.lane[i]) << 23); });
+  return if_less(x, splat(cutoff), splat(0), mantissa(x - (biased - rounder)) * power);
+}
+
+FOVEAL_INLINE void transpose(Floats (&rows)[kLanes]) {
+  for (int i = 0; i < kLanes; ++i) {
+    for (int j = 0; j < i; ++j) {
+      const float upper = rows[j].lane[i];
+      rows[j].lane[i] = rows[i].lane[j];
+      rows[i].lane[j] = upper;
+    }
+  }
+}
+
+template <class Widen>
+FOVEAL_INLINE Floats load_halves(const void* from, Widen widen) {
+  u16 halves[kLanes];
+  std::memcpy(halves, from, sizeof(halves));
+  return each_lane([&](int i) { return widen(u32{halves[i]}); });
+}
+
+template <class Narrow>
+FOVEAL_INLINE void store_halves(void* to, Floats x, Narrow narrow) {
+  u16 halves[kLanes];
+  for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<u16>(narrow(same_bits<u32>(x.lane[i])));
+  std::memcpy(to, halves, sizeof(halves));
+}
+
+inline constexpr u32 kInfinityBits = 0x7F800000;
+
+FOVEAL_INLINE Floats load_bfloat16(const void* from) {
+  return load_halves(from, [](u32 half) { return same_bits<float>(half << 16); });
+}
+
+/// Stores round to nearest, ties to even.
+FOVEAL_INLINE void store_bfloat16(void* to, Floats x) {
+  store_halves(to, x, [](u32 bits) {
+    return (bits << 1 >> 1) > kInfinityBits ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  });
+}
+
+inline constexpr u32 kFloat16Rebias = (127 - 15) << 23;
+
+FOVEAL_INLINE Floats load_float16(const void* from) {
+  return load_halves(from, [](u32 half) {
+    const u32 magnitude = half & 0x7FFF;
+    u32 bits = (magnitude << 13) + kFloat16Rebias;
+    if (magnitude >= 0x7C00) bits |= kInfinityBits;
+    if (magnitude < 0x0400) bits = same_bits<u32>(static_cast<float>(magnitude) * 0x1p-24F);
+    return same_bits<float>(bits | (half & 0x8000) << 16);
+  });
+}
+
+FOVEAL_INLINE void store_float16(void* to, Floats x) {
+  store_halves(to, x, [](u32 bits) {
+    const u32 sign = bits >> 16 & 0x8000;
+    const u32 magnitude = bits << 1 >> 1;
+    const auto value = same_bits<float>(magnitude);
+    if (magnitude > kInfinityBits) return sign | 0x7E00;
+    if (value >= 0x1p16F) return sign | 0x7C00;
+    // Floats from 0.5 up are spaced as FP16's subnormals are, so the addition rounds.
+    if (value < 0x1p-14F) return sign | (same_bits<u32>(value + 0.5F) & 0x7FF);
+    return sign | (magnitude - kFloat16Rebias + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  });
+}
+
+/// A product is one number format and the instructions that multiply it; see tiled/multiply.hpp.
+struct Float32Product {
+  static constexpr int kGroup = 1;   ///< Terms of a sum that share a word.
+  static constexpr int kRows = 4;    ///< The register tile: broadcast rows,
+  static constexpr int kStrips = 2;  ///< by vectors of queries.
+  /// Whether a Sum is two 16-bit halves, which widen() must add up before they overflow.
+  static constexpr bool kSplitSums = false;
+  using Sum = Floats;
+
+  static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) { return terms[0]; }
+  static FOVEAL_INLINE Sum as_sum(Floats bits) { return bits; }
+  static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
+    return multiply_add(strip, row, sum);
+  }
+  static FOVEAL_INLINE Floats to_floats(Sum sum) { return sum; }
+};
+
+/// Integer codes, held in floats because compilers vectorise those reliably. An integer product
+/// multiplies unsigned strips by signed rows, and packs from floats that hold 2^23 + code.
+template <int kZeroCode>
+struct IntegerProduct : Float32Product {
+  static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) {
+    return terms[0] - splat(0x1p23F);
+  }
+  /// Takes the middle of the unsigned range off every code in a word.
+  static FOVEAL_INLINE Floats to_signed(Floats word) { return word - splat(kZeroCode); }
+  /// The word from which a sum must start in order to cancel `sum`.
+  static FOVEAL_INLINE Floats negated(Sum sum) { return splat(0) - sum; }
+};
+
+using Int8Product = IntegerProduct<128>;
+using Int16Product = IntegerProduct<32768>;
+using BFloat16Product = void;
+
+}  // namespace foveal::cpu::portable

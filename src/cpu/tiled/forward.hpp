@@ -1,0 +1,253 @@
+// Forward attention: the stages of cpu/routines.hpp, for any pair of policies.
+#pragma once
+
+#include "cpu/routines.hpp"
+#include "cpu/tiled/rows.hpp"
+#include "cpu/tiled/scores.hpp"
+#include "cpu/tiled/softmax.hpp"
+#include "cpu/tiled/values.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+/// One thread's view of one K/V head. Scores and outputs are held transposed, a query to a lane.
+template <class Scores, class Values>
+class Forward {
+ public:
+  explicit Forward(const HeadTask& task)
+      : call_(task.call),
+        head_(task.head),
+        packed_(task.packed),
+        scratch_(task.scratch),
+        scores_(call_, packed_),
+        values_(call_, packed_),
+        key_strips_(
+            packed_.take(i64{ceil_div(call_.mask.keys, kLanes)} * scores_.key_strip_floats())),
+        value_tiles_(packed_.take(i64{key_tiles()} * values_.layout().floats())),
+        staging_{scratch_.take(kLanes * padded(larger(call_.dim, call_.value_dim))),
+                 scratch_.take(kLanes * padded(call_.dim))},
+        tile_scores_(scratch_.take(kPanelStrips * kScoreStride)),
+        queries_(scratch_.take(kBlockStrips * scores_.query_strip_floats())),
+        outputs_(scratch_.take(kBlockStrips * output_floats())),
+        softmax_(scratch_.template take<Softmax>(kBlockStrips)),
+        key_ends_(scratch_.template take<int>(kBlockStrips * kLanes)) {}
+
+  [[nodiscard]] Geometry geometry() const {
+    return {.survey_chunks = kCentred ? ChannelStatistics::chunks(call_.mask.keys) : 0,
+            .key_tiles = key_tiles(),
+            .panels = ceil_div<i64>(QueryRows::total(call_), kPanelRows),
+            .packed_bytes = packed_.used_bytes(),
+            .scratch_bytes = scratch_.used_bytes()};
+  }
+
+  void survey(int chunk) const {
+    if constexpr (kCentred) {
+      scores_.statistics().survey(TokenLoader::keys(call_, head_), chunk, staging_.dense);
+      values_.statistics().survey(TokenLoader::values(call_, head_), chunk, staging_.dense);
+    }
+  }
+
+  void summarise() const {
+    if constexpr (kCentred) {
+      scores_.statistics().summarise_keys();
+      values_.statistics().summarise_values();
+    }
+  }
+
+  void pack(int tile) const {
+    const int first = tile * kTileKeys;
+    const int count = smaller(kTileKeys, call_.mask.keys - first);
+    const TokenLoader keys = TokenLoader::keys(call_, head_);
+    for (int key = first; key < first + count; key += kLanes) {
+      keys.read(key, kLanes, staging_.dense);
+      scores_.pack_keys(staging_, packed_key(key));
+    }
+    values_.pack(TokenLoader::values(call_, head_), first, count, staging_.dense, value_tile(tile));
+  }
+
+  /// Reads all its queries before it writes any output, so the two may share memory.
+  void attend(i64 first_panel, int panels) const {
+    const i64 first_row = first_panel * kPanelRows;
+    const auto rows =
+        static_cast<int>(smaller<i64>(panels * kPanelRows, QueryRows::total(call_) - first_row));
+    const int strips = ceil_div(rows, kLanes);
+    for (int strip = 0; strip < strips; ++strip) {
+      start_strip(strip, QueryRows(call_, head_, first_row + strip * kLanes));
+    }
+
+    // A panel too short to fill the register tile is taken a strip at a time.
+    Pass passes[kMaxBlockPanels + kPanelStrips];
+    int pass_count = 0;
+    int tiles = 0;
+    for (int strip = 0; strip < strips;) {
+      const int width = strips - strip >= kPanelStrips ? kPanelStrips : 1;
+      const int end_row = smaller(rows, (strip + width) * kLanes);
+      const auto first = static_cast<int>((first_row + strip * kLanes) / call_.group);
+      const auto last = static_cast<int>((first_row + end_row - 1) / call_.group);
+      const KeyTiles visible = call_.mask.key_tiles(first, last - first + 1, kTileKeys);
+      passes[pass_count++] = {strip, width, visible, call_.mask.key_end(last)};
+      tiles = larger(tiles, visible.end);
+      strip += width;
+    }
+
+    // Tiles outermost, so that all panels share each while it is in cache.
+    for (int tile = 0; tile < tiles; ++tile) {
+      for (int i = 0; i < pass_count; ++i) {
+        if (tile >= passes[i].tiles.end) continue;
+        if (passes[i].strips == kPanelStrips) {
+          visit<kPanelStrips>(passes[i], tile);
+        } else {
+          visit<1>(passes[i], tile);
+        }
+      }
+    }
+
+    for (int strip = 0; strip < strips; ++strip) {
+      finish_strip(strip, QueryRows(call_, head_, first_row + strip * kLanes));
+    }
+  }
+
+ private:
+  static constexpr bool kCentred = requires(Scores scores) { scores.statistics(); };
+  static constexpr int kPanelStrips = smaller(Scores::Product::kStrips, Values::Product::kStrips);
+  static constexpr int kPanelRows = kPanelStrips * kLanes;
+  static constexpr int kBlockStrips = kMaxBlockPanels * kPanelStrips;
+  static constexpr int kScoreStride = (kTileKeys + 1) * kLanes;
+  static constexpr int kKeyRows = Scores::Product::kRows;
+  static_assert(kKeyRows % 4 == 0 && kLanes % kKeyRows == 0, "weigh() takes four keys at a time");
+
+  /// Strips of a block that go through a tile together.
+  struct Pass {
+    int first_strip, strips;
+    KeyTiles tiles;
+    int key_end;
+  };
+
+  [[nodiscard]] int key_tiles() const { return ceil_div(call_.mask.keys, kTileKeys); }
+  [[nodiscard]] int output_floats() const { return padded(call_.value_dim) * kLanes; }
+
+  [[nodiscard]] FOVEAL_INLINE float* packed_key(int key) const {
+    return key_strips_ + i64{key / kLanes} * scores_.key_strip_floats() + key % kLanes;
+  }
+  [[nodiscard]] float* value_tile(int tile) const {
+    return value_tiles_ + i64{tile} * values_.layout().floats();
+  }
+
+  void start_strip(int strip, const QueryRows& rows) const {
+    for (int row = 0; row < kLanes; ++row) {
+      key_ends_[strip * kLanes + row] =
+          row < rows.count() ? call_.mask.key_end(rows.query(row)) : 0;
+    }
+    float* output = outputs_ + strip * output_floats();
+    for (int i = 0; i < output_floats(); i += kLanes) store(output + i, zeros());
+    if (call_.mask.keys == 0) return;  // There are no statistics.
+    rows.read_queries(staging_.dense);
+    scores_.pack_queries(staging_, queries_ + strip * scores_.query_strip_floats(),
+                         softmax_[strip]);
+  }
+
+  template <int kStrips>
+  void visit(const Pass& pass, int tile) const {
+    const int first_key = tile * kTileKeys;
+    const int count = round_up(smaller(kTileKeys, pass.key_end - first_key), kKeyRows);
+    Floats tile_max[kStrips];
+    score<kStrips>(pass.first_strip, first_key, count, tile_max);
+
+    Blend blends[kStrips];
+    for (int i = 0; i < kStrips; ++i) {
+      const int strip = pass.first_strip + i;
+      float* scores = tile_scores_ + i * kScoreStride;
+      if (tile >= pass.tiles.whole) tile_max[i] = hide_keys(strip, first_key, count, scores);
+      weigh(strip, tile, count, scores, tile_max[i], blends[i]);
+    }
+    accumulate<kStrips>(pass.first_strip, tile, count, blends);
+  }
+
+  template <int kStrips>
+  FOVEAL_NOINLINE void score(int first_strip, int first_key, int count, Floats* tile_max) const {
+    const float* queries = queries_ + first_strip * scores_.query_strip_floats();
+    for (int strip = 0; strip < kStrips; ++strip) tile_max[strip] = splat(-kInfinity);
+    for (int key = 0; key < count; key += kKeyRows) {
+      float* scores = tile_scores_ + key * kLanes;
+      Floats largest[kStrips];
+      scores_.template multiply_keys<kStrips>(
+          packed_key(first_key + key), queries,
+          [&](int row, int strip, Floats score) FOVEAL_INLINE_LAMBDA {
+            store(scores + strip * kScoreStride, row, score);
+            largest[strip] = max(score, row == 0 ? tile_max[strip] : largest[strip]);
+            if (row == kKeyRows - 1) tile_max[strip] = largest[strip];
+          });
+    }
+  }
+
+  /// Applies the mask to a tile that it cuts through, and returns the largest score left.
+  FOVEAL_INLINE Floats hide_keys(int strip, int first_key, int count, float* scores) const {
+    float visible[kLanes];
+    for (int row = 0; row < kLanes; ++row) {
+      visible[row] = static_cast<float>(key_ends_[strip * kLanes + row] - first_key);
+    }
+    Floats left = load(visible);
+    Floats largest = splat(-kInfinity);
+    for (int key = 0; key < count; ++key) {
+      const Floats score = if_less(zeros(), left, load(scores, key), splat(-kInfinity));
+      store(scores, key, score);
+      largest = max(score, largest);
+      left = left - splat(1);
+    }
+    return largest;
+  }
+
+  FOVEAL_NOINLINE void weigh(int strip, int tile, int count, float* scores, const Floats& tile_max,
+                             Blend& blend) const {
+    const float* values = value_tile(tile);
+    blend = softmax_[strip].template update<typename Values::Exp2>(
+        tile_max, [&](auto weight_of) FOVEAL_INLINE_LAMBDA {
+          return values_.weigh(values, scores, count, weight_of);
+        });
+  }
+
+  template <int kStrips>
+  FOVEAL_NOINLINE void accumulate(int first_strip, int tile, int count, const Blend* blends) const {
+    using Product = typename Values::Product;
+    const float* values = value_tile(tile);
+    const int stride = output_floats();
+    for (int channel = 0; channel < call_.value_dim; channel += Product::kRows) {
+      float* outputs = outputs_ + first_strip * stride + channel * kLanes;
+      multiply<Product, kStrips, Start::zero, Values::kRunSteps>(
+          {values + values_.layout().offset(channel)}, {tile_scores_, kScoreStride},
+          count / Product::kGroup, [&](int row, int strip, Floats product) FOVEAL_INLINE_LAMBDA {
+            float* output = outputs + strip * stride + row * kLanes;
+            store(output,
+                  multiply_add(product, blends[strip].add, load(output) * blends[strip].keep));
+          });
+    }
+  }
+
+  void finish_strip(int strip, const QueryRows& rows) const {
+    const int width = padded(call_.value_dim);
+    strip_to_rows(outputs_ + strip * output_floats(), width, staging_.dense);
+    if (call_.mask.keys > 0) values_.restore(staging_.dense, rows.count());
+    for (int row = 0; row < rows.count(); ++row) {
+      const bool blind = key_ends_[strip * kLanes + row] == 0;
+      for (int d = 0; blind && d < width; ++d) staging_.dense[row * width + d] = 0;
+      if (call_.lse != nullptr) rows.write_lse(row, blind ? -kInfinity : softmax_[strip].lse(row));
+    }
+    rows.write_outputs(staging_.dense);
+  }
+
+  const Call& call_;
+  i64 head_;
+  Arena packed_;
+  Arena scratch_;
+  Scores scores_;
+  Values values_;
+  float* key_strips_;
+  float* value_tiles_;
+  Staging staging_;
+  float* tile_scores_;  ///< [kPanelStrips] strips of a tile's scores, and then of its weights.
+  float* queries_;      ///< [kBlockStrips] packed strips.
+  float* outputs_;      ///< [kBlockStrips] strips along V's channels.
+  Softmax* softmax_;    ///< [kBlockStrips]
+  int* key_ends_;       ///< [kBlockStrips][kLanes]
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

@@ -1,0 +1,129 @@
+// Turns a strip of queries or keys into 8-bit codes, with a scale for each token.
+#pragma once
+
+#include "cpu/tiled/multiply.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+/// Steps of Q·K between widenings of a split sum: each half then adds 16 products.
+inline constexpr int kScoreRunSteps = 8;
+
+inline constexpr float kInt8Zero = 128;
+
+/// Channels are mixed in blocks of the largest power of two that divides their number. Dot products
+/// grow by that factor.
+FOVEAL_INLINE int rotation_block(int width) { return width & -width; }
+
+/// A Hadamard transform of `gain` times the strip, which spreads outlier channels over all others.
+/// Fixed pseudo-random signs come first, or it would gather a constant token into one channel.
+inline void rotate(float* strip, int width, Floats gain) {
+  constexpr u64 kSigns = 0x9E3779B97F4A7C15;
+  const Floats gains[2]{gain, zeros() - gain};
+  const auto mix_fours = [&](int span, auto read) FOVEAL_INLINE_LAMBDA {
+    for (int first = 0; first < width; first += 4 * span) {
+      for (int d = first; d < first + span; ++d) {
+        const Floats x[4]{read(d), read(d + span), read(d + 2 * span), read(d + 3 * span)};
+        store(strip, d, (x[0] + x[1]) + (x[2] + x[3]));
+        store(strip, d + span, (x[0] - x[1]) + (x[2] - x[3]));
+        store(strip, d + 2 * span, (x[0] + x[1]) - (x[2] + x[3]));
+        store(strip, d + 3 * span, (x[0] - x[1]) - (x[2] - x[3]));
+      }
+    }
+  };
+  mix_fours(1, [&](int d) FOVEAL_INLINE_LAMBDA {
+    return load(strip, d) * gains[(kSigns * (2 * (d >> 6) + 1)) >> (d & 63) & 1];
+  });
+  int span = 4;
+  for (; 4 * span <= rotation_block(width); span *= 4) {
+    mix_fours(span, [&](int d) FOVEAL_INLINE_LAMBDA { return load(strip, d); });
+  }
+  if (span == rotation_block(width)) return;
+  for (int first = 0; first < width; first += 2 * span) {
+    for (int d = first; d < first + span; ++d) {
+      const Floats a = load(strip, d);
+      const Floats b = load(strip, d + span);
+      store(strip, d, a + b);
+      store(strip, d + span, a - b);
+    }
+  }
+}
+
+FOVEAL_INLINE Floats peak_of(const float* strip, int width) {
+  Floats peaks[4]{zeros(), zeros(), zeros(), zeros()};
+  for (int d = 0; d < width; d += 4) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) peaks[i] = max(peaks[i], abs(load(strip, d + i)));
+  }
+  return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+}
+
+enum class Operand { query, key };
+
+/// The smallest step between codes under which nothing overflows.
+template <class Product, Operand kOperand>
+Floats code_step(const float* strip, int width) {
+  Floats peak = peak_of(strip, width);
+  if constexpr (Product::kSplitSums) {
+    // Half a sum is the dot product of every other pair of codes in a run. If both operands keep
+    // those to a norm of 181, it is at most 181^2 < 2^15. Rounding 16 codes adds at most 2 to a
+    // norm.
+    constexpr float kNormLimit = 178.9F;
+    constexpr int kRunChannels = kScoreRunSteps * Product::kGroup;
+    Floats largest_square = zeros();
+    for (int first = 0; first < width; first += kRunChannels) {
+      for (int half = 0; half < 4; half += 2) {
+        Floats square = zeros();
+        for (int d = first + half; d < smaller(first + kRunChannels, width); d += 4) {
+          const Floats a = load(strip, d);
+          const Floats b = load(strip, d + 1);
+          square = square + multiply_add(a, a, b * b);
+          // vpmaddubsw saturates unless 255 (|a| + |b|) < 2^15. Rounding adds at most 1 to 127.
+          if constexpr (kOperand == Operand::key) peak = max(peak, abs(a) + abs(b));
+        }
+        largest_square = max(largest_square, square);
+      }
+    }
+    peak = max(peak, sqrt(largest_square) * splat(127 / kNormLimit));
+  }
+  return peak * splat(1.0F / 127);
+}
+
+/// A token is about magnitude * step * codes; the two factors may not fit one float.
+struct TokenScale {
+  Floats magnitude, step;
+};
+
+/// Writes width / kGroup words: of codes + 128 for queries, of signed codes for keys. Overwrites
+/// the strip. A token that holds NaN or infinity gets a step of NaN.
+template <class Product, Operand kOperand>
+TokenScale quantise(float* strip, int width, float sign, float* words) {
+  const Floats magnitude = invertible(peak_of(strip, width));
+  rotate(strip, width, splat(sign) / magnitude);
+  const Floats gain = splat(1) / max(splat(0x1p-60F), code_step<Product, kOperand>(strip, width));
+
+  const Floats zero_code = splat(kRounder + kInt8Zero);
+  Floats square[Product::kGroup];
+  Floats overlap[Product::kGroup];
+  for (int i = 0; i < Product::kGroup; ++i) square[i] = overlap[i] = zeros();
+  for (int step = 0; step < width / Product::kGroup; ++step) {
+    Floats terms[Product::kGroup];
+    FOVEAL_UNROLL
+    for (int i = 0; i < Product::kGroup; ++i) {
+      const Floats x = load(strip, step * Product::kGroup + i);
+      terms[i] = multiply_add(x, gain, zero_code);
+      square[i] = multiply_add(x, x, square[i]);
+      overlap[i] = multiply_add(x, terms[i] - zero_code, overlap[i]);
+    }
+    store(words, step,
+          kOperand == Operand::key ? pack_signed<Product>(terms) : Product::pack(terms));
+  }
+  for (int i = 1; i < Product::kGroup; ++i) {
+    square[0] = square[0] + square[i];
+    overlap[0] = overlap[0] + overlap[i];
+  }
+  // Not 1 / gain, but the step that leaves the rounding error orthogonal to the token. The largest
+  // scores, where query and key point the same way, then suffer least.
+  return {magnitude, square[0] / max(splat(kSmallestNormal), overlap[0])};
+}
+
+}  // namespace foveal::cpu::FOVEAL_ISA

@@ -1,0 +1,38 @@
+// The kernels of one instruction set: a precision is a pair of policies.
+#include "cpu/routines.hpp"
+
+#include <type_traits>
+
+#include "cpu/tiled/forward.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+namespace {
+
+template <class Scores, class Values, class Kernel = Forward<Scores, Values>>
+constexpr Routines kStages{
+    .geometry = [](const Call& call) { return Kernel({call, 0, nullptr, nullptr}).geometry(); },
+    .survey = [](const HeadTask& task, int chunk) { Kernel(task).survey(chunk); },
+    .summarise = [](const HeadTask& task) { Kernel(task).summarise(); },
+    .pack = [](const HeadTask& task, int tile) { Kernel(task).pack(tile); },
+    .attend = [](const HeadTask& task, i64 first, int count) { Kernel(task).attend(first, count); },
+};
+
+template <class Product>
+constexpr const Routines* exact_in() {
+  if constexpr (std::is_void_v<Product>) {
+    return nullptr;
+  } else {
+    return &kStages<FloatScores<Product>, FloatValues<Product>>;
+  }
+}
+
+}  // namespace
+
+constinit const RoutineSet kRoutines{
+    .fast = &kStages<Int8Scores, IntegerValues<Int8Codes>>,
+    .balanced = &kStages<Int8Scores, IntegerValues<Int16Codes>>,
+    .exact = exact_in<Float32Product>(),
+    .exact_bfloat16 = exact_in<BFloat16Product>(),
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

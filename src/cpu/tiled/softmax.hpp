@@ -1,0 +1,67 @@
+// The online softmax of a strip of queries. Each query is a lane, so nothing crosses lanes.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/tiled/vectors.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+/// What a tile adds to a strip's softmax.
+struct TileWeights {
+  Floats sum;
+  Floats unit;  ///< Turns the tile's product with V into a weighted sum of values.
+};
+
+/// The output is the weighted mean of the values so far, so it is never larger than they are.
+/// A tile replaces it by old * keep + product * add.
+struct Blend {
+  Floats keep, add;
+};
+
+class Softmax {
+ public:
+  /// The caller's score is unit * score + shift, with unit >= 0.
+  void start_row(int row, double unit, double shift) {
+    unit_[row] = unit;
+    shift_[row] = shift;
+    // Positive and finite, so that no score, hidden or largest, meets 0 * infinity. Keeps NaN.
+    constexpr double kLog2OfE = 1.4426950408889634;
+    unit_log2_[row] =
+        static_cast<float>(smaller(larger(unit * kLog2OfE, 0x1p-80), double{kLargestFloat}));
+    max_[row] = -kLargestFloat;
+    sum_[row] = 0;
+  }
+
+  /// weigh(weight_of) must apply weight_of to the tile's scores, and return their TileWeights.
+  template <class Fit, class Weigh>
+  FOVEAL_INLINE Blend update(Floats tile_max, Weigh weigh) {
+    const Floats unit_log2 = load(unit_log2_);
+    const Floats old_max = load(max_);
+    const Floats new_max = max(tile_max, old_max);
+    // Subtracting first keeps the exponent exact near the maximum, however large that is.
+    const TileWeights tile = weigh([=](Floats score) FOVEAL_INLINE_LAMBDA {
+      return exp2<Fit>((score - new_max) * unit_log2);
+    });
+    const Floats old_sum = load(sum_) * exp2<FineExp2>((old_max - new_max) * unit_log2);
+    const Floats new_sum = old_sum + tile.sum;
+    store(max_, new_max);
+    store(sum_, new_sum);
+    // The sum is 0 until a key is seen, and at least 1 from then on.
+    const Floats divisor = max(splat(0.5F), new_sum);
+    return {old_sum / divisor, tile.unit / divisor};
+  }
+
+  [[nodiscard]] float lse(int row) const {
+    return static_cast<float>(unit_[row] * max_[row] + shift_[row] + std::log(double{sum_[row]}));
+  }
+
+ private:
+  float max_[kLanes];
+  float sum_[kLanes];
+  float unit_log2_[kLanes];
+  double unit_[kLanes];
+  double shift_[kLanes];
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

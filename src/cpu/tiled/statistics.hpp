@@ -1,0 +1,130 @@
+// The means and magnitudes of a head's K and V, from which the 8-bit kernels quantise.
+#pragma once
+
+#include "cpu/tiled/rows.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+/// Fixed, so that sums are taken in one order whatever the number of threads.
+inline constexpr int kSurveyKeys = 256;
+
+/// Per channel of K or of V. Tokens are quantised as (x - mean) / (2 * magnitude), which cannot
+/// overflow.
+class ChannelStatistics {
+ public:
+  ChannelStatistics(Arena& arena, int dim, int keys)
+      : width_(padded(dim)),
+        dim_(dim),
+        keys_(keys),
+        mean_(arena.take(width_)),
+        magnitude_(arena.take(width_)),
+        gain_(arena.take(width_)),
+        chunks_(arena.take(i64{chunks(keys)} * kFigures * width_)) {}
+
+  static int chunks(int keys) { return ceil_div(keys, kSurveyKeys); }
+
+  [[nodiscard]] const float* mean() const { return mean_; }
+  [[nodiscard]] const float* magnitude() const { return magnitude_; }
+
+  /// `dense` is scratch for kLanes rows.
+  void survey(const TokenLoader& tokens, int chunk, float* dense) const {
+    float* figures = figures_of(chunk);
+    for (int i = 0; i < kFigures * width_; i += kLanes) store(figures + i, zeros());
+    const int end = smaller(keys_, (chunk + 1) * kSurveyKeys);
+    for (int first = chunk * kSurveyKeys; first < end; first += kLanes) {
+      const int count = smaller(kLanes, end - first);
+      tokens.read(first, count, dense);
+      for (int d = 0; d < width_; d += kLanes) {
+        Figures sum = load_figures(chunk, d);
+        for (int i = 0; i < count; ++i) {
+          const Floats x = load(dense + i * width_ + d);
+          sum.add({x, abs(x), abs(x)}, 1.0F / kSurveyKeys);
+        }
+        store(figures + d, sum.mean);
+        store(figures + width_ + d, sum.mean_magnitude);
+        store(figures + 2 * width_ + d, sum.peak);
+      }
+    }
+  }
+
+  /// One magnitude for all channels, as a dot product over them needs.
+  void summarise_keys() const {
+    summarise();
+    Floats peak = zeros();
+    for (int d = 0; d < width_; d += kLanes) peak = max(peak, load(gain_ + d));
+    const Floats shared = splat(largest_lane(peak));
+    for (int d = 0; d < width_; d += kLanes) set_magnitude(d, shared);
+  }
+
+  /// A magnitude for each channel, so that large ones do not drown small ones. A channel that is
+  /// small on average but has peaks is not amplified: they would drown the rest of their tokens.
+  void summarise_values() const {
+    summarise();
+    float typical = 0;
+    for (int d = 0; d < dim_; ++d) typical += magnitude_[d] * (1 / static_cast<float>(dim_));
+    for (int d = 0; d < width_; d += kLanes) {
+      const Floats floor = min(splat(typical), load(gain_ + d) * splat(0.25F));
+      set_magnitude(d, max(floor, load(magnitude_ + d)));
+    }
+  }
+
+  /// Centres and scales dense[count][width] in place.
+  void normalise(float* dense, int count) const {
+    for (int d = 0; d < width_; d += kLanes) {
+      const Floats shift = load(mean_ + d) * splat(-0.5F);
+      const Floats gain = load(gain_ + d);
+      for (int i = 0; i < count; ++i) {
+        float* x = dense + i * width_ + d;
+        store(x, multiply_add(load(x), splat(0.5F), shift) * gain);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kFigures = 3;
+
+  struct Figures {
+    Floats mean, mean_magnitude, peak;
+
+    FOVEAL_INLINE void add(const Figures& part, float weight) {
+      mean = multiply_add(part.mean, splat(weight), mean);
+      mean_magnitude = multiply_add(part.mean_magnitude, splat(weight), mean_magnitude);
+      peak = max(peak, part.peak);
+    }
+  };
+
+  [[nodiscard]] float* figures_of(int chunk) const {
+    return chunks_ + i64{chunk} * kFigures * width_;
+  }
+
+  [[nodiscard]] FOVEAL_INLINE Figures load_figures(int chunk, int d) const {
+    const float* figures = figures_of(chunk) + d;
+    return {load(figures), load(figures + width_), load(figures + 2 * width_)};
+  }
+
+  /// Leaves mean magnitudes in magnitude_, and peaks in gain_.
+  void summarise() const {
+    const float weight = static_cast<float>(kSurveyKeys) / static_cast<float>(keys_);
+    for (int d = 0; d < width_; d += kLanes) {
+      Figures sum{zeros(), zeros(), zeros()};
+      for (int chunk = 0; chunk < chunks(keys_); ++chunk) sum.add(load_figures(chunk, d), weight);
+      // Rounding could carry the mean of the largest floats to infinity.
+      store(mean_ + d, min(sum.peak, max(zeros() - sum.peak, sum.mean)));
+      store(magnitude_ + d, sum.mean_magnitude);
+      store(gain_ + d, sum.peak);
+    }
+  }
+
+  FOVEAL_INLINE void set_magnitude(int d, Floats magnitude) const {
+    store(magnitude_ + d, invertible(magnitude));
+    store(gain_ + d, splat(1) / invertible(magnitude));
+  }
+
+  int width_, dim_, keys_;
+  float* mean_;
+  float* magnitude_;
+  float* gain_;
+  float* chunks_;
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

@@ -1,0 +1,236 @@
+// The policies for P·V. Each packs tiles of V, turns scores into packed weights, and multiplies.
+#pragma once
+
+#include "cpu/tiled/multiply.hpp"
+#include "cpu/tiled/softmax.hpp"
+#include "cpu/tiled/statistics.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+/// A packed tile of V: its scales, then a strip of steps along the keys for each kLanes channels.
+template <class Product>
+class ValueTile {
+ public:
+  explicit ValueTile(const Call& call)
+      : width_(padded(call.value_dim)),
+        keys_(smaller(kTileKeys, round_up(call.mask.keys, kLanes))),
+        // An odd stride spreads the strips over the cache's sets while they are written.
+        strip_floats_((keys_ / Product::kGroup | 1) * kLanes) {}
+
+  [[nodiscard]] int width() const { return width_; }
+  [[nodiscard]] int floats() const { return keys_ + width_ / kLanes * strip_floats_; }
+
+  /// Where a channel's first word lies.
+  [[nodiscard]] FOVEAL_INLINE int offset(int channel) const {
+    return keys_ + channel / kLanes * strip_floats_ + channel % kLanes;
+  }
+
+  /// Stores word_of(terms, key) for the kLanes keys from `first_key` on, which `dense` holds.
+  template <class WordOf>
+  FOVEAL_INLINE void fill(float* tile, int first_key, const float* dense, WordOf word_of) const {
+    for (int key = 0; key < kLanes; key += Product::kGroup) {
+      for (int d = 0; d < width_; d += kLanes) {
+        Floats terms[Product::kGroup];
+        FOVEAL_UNROLL
+        for (int i = 0; i < Product::kGroup; ++i) terms[i] = load(dense + (key + i) * width_ + d);
+        store(tile + offset(d), (first_key + key) / Product::kGroup, word_of(terms, key));
+      }
+    }
+  }
+
+ private:
+  int width_, keys_, strip_floats_;
+};
+
+/// V as it is, and weights in the same format: FP32 or BF16.
+template <class ProductType>
+class FloatValues {
+ public:
+  using Product = ProductType;
+  using Exp2 = FineExp2;
+  static constexpr int kRunSteps = 0;
+
+  FloatValues(const Call& call, Arena& /*head*/) : layout_(call) {}
+
+  [[nodiscard]] const ValueTile<Product>& layout() const { return layout_; }
+
+  /// A tile of extreme values is scaled by a power of two, which rounds nothing, so that its sums
+  /// neither overflow nor fall among the subnormals.
+  void pack(const TokenLoader& values, int first, int count, float* dense, float* tile) const {
+    const float peak = pack_times(1, values, first, count, dense, tile);
+    if (peak > 0x1p110F) pack_times(0x1p-10F, values, first, count, dense, tile);
+    if (peak < 0x1p-80F && peak > 0) pack_times(0x1p40F, values, first, count, dense, tile);
+  }
+
+  /// Replaces a strip of `count` scores by packed weights.
+  template <class WeightOf>
+  FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count,
+                                  WeightOf weight_of) const {
+    Floats sums[4]{zeros(), zeros(), zeros(), zeros()};
+    for (int first = 0; first < count; first += 4) {
+      FOVEAL_UNROLL
+      for (int key = 0; key < 4; key += Product::kGroup) {
+        Floats terms[Product::kGroup];
+        FOVEAL_UNROLL
+        for (int i = 0; i < Product::kGroup; ++i) {
+          terms[i] = weight_of(load(scores, first + key + i));
+          sums[key + i] = sums[key + i] + terms[i];
+        }
+        store(scores, (first + key) / Product::kGroup, Product::pack(terms));
+      }
+    }
+    return {(sums[0] + sums[1]) + (sums[2] + sums[3]), splat(tile[0])};
+  }
+
+  /// Turns dense rows of weighted means into the caller's units.
+  void restore(float* /*dense*/, int /*count*/) const {}
+
+ private:
+  /// Returns the tile's largest magnitude.
+  float pack_times(float factor, const TokenLoader& values, int first, int count, float* dense,
+                   float* tile) const {
+    Floats peak = zeros();
+    for (int key = 0; key < count; key += kLanes) {
+      values.read(first + key, kLanes, dense);
+      layout_.fill(tile, key, dense, [&](auto& terms, int) FOVEAL_INLINE_LAMBDA {
+        for (Floats& term : terms) {
+          peak = max(abs(term), peak);
+          term = term * splat(factor);
+        }
+        return Product::pack(terms);
+      });
+    }
+    tile[0] = 1 / factor;
+    return largest_lane(peak);
+  }
+
+  ValueTile<Product> layout_;
+};
+
+struct Int8Codes {
+  using Product = Int8Product;
+  static constexpr float kZero = 128;
+  /// With split sums, 2 * 255 * 63 < 2^15 keeps vpmaddubsw from saturating.
+  static constexpr float kMaxValue = Product::kSplitSums ? 63 : 127;
+  static constexpr float kMaxWeight = 255;
+};
+
+struct Int16Codes {
+  using Product = Int16Product;
+  static constexpr float kZero = 32768;
+  static constexpr float kMaxValue = 8191;
+  static constexpr float kMaxWeight = 32767;
+};
+
+/// Centred V in signed codes with a scale for each key. That scale moves into the key's weights,
+/// which become unsigned codes with a scale for each query and tile. So a sink, whose weight is
+/// huge and whose value is tiny, neither loses its value nor rounds the other weights to zero.
+template <class Codes>
+class IntegerValues {
+ public:
+  using Product = typename Codes::Product;
+  using Exp2 = CoarseExp2;
+  static constexpr int kRunSteps = 16;
+
+  IntegerValues(const Call& call, Arena& head)
+      : layout_(call), statistics_(head, call.value_dim, call.mask.keys) {}
+
+  [[nodiscard]] const ValueTile<Product>& layout() const { return layout_; }
+  [[nodiscard]] const ChannelStatistics& statistics() const { return statistics_; }
+
+  void pack(const TokenLoader& values, int first, int count, float* dense, float* tile) const {
+    const int width = layout_.width();
+    for (int key = 0; key < count; key += kLanes) {
+      values.read(first + key, kLanes, dense);
+      statistics_.normalise(dense, kLanes);
+      Floats peaks[kLanes];
+      for (Floats& peak : peaks) peak = zeros();
+      for (int d = 0; d < width; d += kLanes) {
+        FOVEAL_UNROLL
+        for (int i = 0; i < kLanes; ++i) peaks[i] = max(abs(load(dense + i * width + d)), peaks[i]);
+      }
+      transpose(peaks);
+      for (int i = 1; i < kLanes; ++i) peaks[0] = max(peaks[0], peaks[i]);
+      store(tile + key, peaks[0]);
+      float gains[kLanes];
+      store(gains, splat(Codes::kMaxValue) / max(splat(kNegligible), peaks[0]));
+      layout_.fill(tile, key, dense, [&](auto& terms, int row) FOVEAL_INLINE_LAMBDA {
+        FOVEAL_UNROLL
+        for (int i = 0; i < Product::kGroup; ++i) {
+          // min() turns NaN into a code in range. The channel's mean carries it to the output.
+          terms[i] = min(multiply_add(terms[i], splat(gains[row + i]), splat(kZeroCode)),
+                         splat(kZeroCode + Codes::kMaxValue));
+        }
+        return pack_signed<Product>(terms);
+      });
+    }
+  }
+
+  template <class WeightOf>
+  FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count,
+                                  WeightOf weight_of) const {
+    Floats sum = zeros();
+    Floats peak = zeros();
+    Floats heaviest = zeros();
+    for (int run = 0; run < count; run += kRunKeys) {
+      Floats loads[2]{zeros(), zeros()};
+      for (int first = run; first < smaller(count, run + kRunKeys); first += 4) {
+        Floats weights[4];
+        Floats scaled[4];
+        FOVEAL_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          weights[i] = weight_of(load(scores, first + i));
+          scaled[i] = weights[i] * splat(tile[first + i]);
+          store(scores, first + i, scaled[i]);
+        }
+        sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
+        peak = max(peak, max(max(scaled[0], scaled[1]), max(scaled[2], scaled[3])));
+        loads[0] = loads[0] + (scaled[0] + scaled[1]);
+        loads[1] = loads[1] + (scaled[2] + scaled[3]);
+      }
+      heaviest = max(heaviest, Product::kSplitSums ? max(loads[0], loads[1]) : loads[0] + loads[1]);
+    }
+
+    Floats step = max(peak, splat(kNegligible)) * splat(1 / Codes::kMaxWeight);
+    if constexpr (kCanOverflow) step = max(step, heaviest * splat(1 / kMaxLoad));
+    const Floats gain = splat(1) / step;
+    for (int word = 0; word < count / Product::kGroup; ++word) {
+      Floats terms[Product::kGroup];
+      FOVEAL_UNROLL
+      for (int i = 0; i < Product::kGroup; ++i) {
+        terms[i] = multiply_add(load(scores, word * Product::kGroup + i), gain, splat(kRounder));
+      }
+      store(scores, word, Product::pack(terms));
+    }
+    return {sum, step * splat(1 / Codes::kMaxValue)};
+  }
+
+  void restore(float* dense, int count) const {
+    for (int d = 0; d < layout_.width(); d += kLanes) {
+      const Floats unit = load(statistics_.magnitude() + d);
+      const Floats half_mean = load(statistics_.mean() + d) * splat(0.5F);
+      for (int i = 0; i < count; ++i) {
+        float* x = dense + i * layout_.width() + d;
+        store(x, multiply_add(load(x), unit, half_mean) * splat(2));
+      }
+    }
+  }
+
+ private:
+  static constexpr float kZeroCode = kRounder + Codes::kZero;
+  /// Keeps reciprocals finite, and products normal. Normalised values are typically near 1.
+  static constexpr float kNegligible = 0x1p-70F;
+
+  // The weight codes that meet in one sum (its load) may add up to kMaxLoad before rounding, which
+  // adds at most a half to each. Half a split sum takes every other pair of keys in a run.
+  static constexpr int kRunKeys = Product::kSplitSums ? kRunSteps * Product::kGroup : kTileKeys;
+  static constexpr float kSumKeys = Product::kSplitSums ? kRunKeys / 2 : kRunKeys;
+  static constexpr float kMaxLoad =
+      0.999F * (Product::kSplitSums ? 0x1p15F : 0x1p31F) / Codes::kMaxValue - kSumKeys / 2;
+  static constexpr bool kCanOverflow = kSumKeys * Codes::kMaxWeight > kMaxLoad;
+
+  ValueTile<Product> layout_;
+  ChannelStatistics statistics_;
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA
