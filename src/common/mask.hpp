@@ -22,12 +22,18 @@ struct Mask {
     return larger(0, smaller(keys, query + diagonal + 1));
   }
 
+  /// The same mask with keys counted from `first_key`.
+  [[nodiscard]] FOVEAL_INLINE constexpr Mask from_key(int first_key) const {
+    return {queries, keys - first_key, diagonal - first_key};
+  }
+
   /// Rows from `queries` on are padding and need no tile.
   [[nodiscard]] FOVEAL_INLINE constexpr KeyTiles key_tiles(int first_query, int query_count,
                                                            int tile_keys) const {
-    if (first_query >= queries) return {0, 0};
     const int last_query = smaller(first_query + query_count, queries) - 1;
-    return {key_end(first_query) / tile_keys, ceil_div(key_end(last_query), tile_keys)};
+    const int any = first_query < queries ? 1 : 0;
+    return {any * (key_end(first_query) / tile_keys),
+            any * ceil_div(key_end(last_query), tile_keys)};
   }
 };
 

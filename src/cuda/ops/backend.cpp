@@ -1,6 +1,30 @@
 #include "cuda/ops/backend.hpp"
 
+#include <algorithm>
+
+#include "cuda/ops/hopper_forward.hpp"
+
 namespace foveal::cuda {
-KernelList kernels() { return {}; }
-std::vector<Program> all_programs() { return {}; }
+namespace {
+
+constexpr std::array kFastestFirst{Precision::fast, Precision::balanced, Precision::exact};
+
+}  // namespace
+
+KernelList kernels() {
+  KernelList list;
+  for (const Precision precision : kFastestFirst) {
+    list.push_back(std::make_unique<HopperForwardKernel>(precision));
+  }
+  return list;
+}
+
+std::vector<Program> all_programs() {
+  std::vector<Program> all;
+  for (const Precision precision : kFastestFirst) {
+    std::ranges::move(HopperForwardKernel(precision).programs(), std::back_inserter(all));
+  }
+  return all;
+}
+
 }  // namespace foveal::cuda

@@ -113,7 +113,7 @@ std::string Nvrtc::version() const { return concat(major_, ".", minor_); }
 
 std::vector<std::string> Nvrtc::options(const std::string& target) const {
   std::vector<std::string> options{"--std=c++20", "--gpu-architecture=" + target,
-                                   "--ptxas-options=-v"};
+                                   "--device-as-default-execution-space", "--ptxas-options=-v"};
   // From 12.9 on NVRTC has a cache of its own, whose hits hide the assembler's report.
   if (std::pair(major_, minor_) >= std::pair(12, 9)) options.emplace_back("--no-cache");
   return options;

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "common/portability.hpp"
+
+#define FOVEAL_DEVICE __device__ __forceinline__
+/// Every loop over registers needs this: an index known only at run time moves them to memory.
+#define FOVEAL_UNROLL _Pragma("unroll")
+
+namespace foveal::cuda {
+
+inline constexpr u32 kAllLanes = 0xFFFFFFFF;
+inline constexpr float kFloatMax = 0x1.FFFFFEp127F;
+inline constexpr float kSmallestNormal = 0x1p-126F;
+
+FOVEAL_DEVICE float infinity() { return __int_as_float(0x7F800000); }
+
+/// A boolean that a generic lambda can test at compile time.
+template <bool Value>
+struct Flag {
+  static constexpr bool kValue = Value;
+};
+
+template <bool Condition, class IfTrue, class IfFalse>
+struct Selection {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Selection<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+template <bool Condition, class IfTrue, class IfFalse>
+using Select = typename Selection<Condition, IfTrue, IfFalse>::Type;
+
+/// Registers that move to and from memory in one access.
+template <class T, int Count>
+struct alignas(smaller<int>(sizeof(T) * Count, 16)) Vector {
+  T items[Count];
+
+  FOVEAL_DEVICE T& operator[](int index) { return items[index]; }
+  FOVEAL_DEVICE const T& operator[](int index) const { return items[index]; }
+};
+
+template <class T>
+FOVEAL_DEVICE T load(const void* address) {
+  return *static_cast<const T*>(address);
+}
+
+template <class T>
+FOVEAL_DEVICE void store(void* address, const T& value) {
+  *static_cast<T*>(address) = value;
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,84 @@
+// A thread's share of a tensor-core result: two rows, 8 apart, and of every 8 columns the two from
+// 2 * (lane % 4). The four lanes that share the rows are a quad.
+#pragma once
+
+#include "cuda/device/base.cuh"
+#include "cuda/device/operands.hpp"
+#include "cuda/device/ptx/thread.cuh"
+
+namespace foveal::cuda {
+
+/// Which of its two rows a thread's element i belongs to.
+FOVEAL_DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
+/// Element i's column, less first_column().
+FOVEAL_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+FOVEAL_DEVICE int first_column() { return 2 * (lane_index() % 4); }
+
+template <class Combine>
+FOVEAL_DEVICE float quad_reduce(float x, Combine combine) {
+  x = combine(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return combine(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+FOVEAL_DEVICE float quad_max(float x) {
+  return quad_reduce(x, [](float a, float b) { return fmaxf(a, b); });
+}
+FOVEAL_DEVICE float quad_sum(float x) {
+  return quad_reduce(x, [](float a, float b) { return a + b; });
+}
+FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+
+/// Multiplies the first `Used` elements by their row's factor.
+template <int Used, int Count>
+FOVEAL_DEVICE void scale_rows(float (&elements)[Count], const float (&factors)[2]) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < Used; ++i) elements[i] *= factors[row_of(i)];
+}
+
+/// One tile of Q·K, as float or int. In units of log2, score i is raw[i] * scale[row_of(i)].
+template <class Raw>
+struct Scores {
+  static constexpr int kCount = kTileKeys / 2;
+
+  Raw raw[kCount];
+  float scale[2];  ///< Positive. With INT8 operands it differs between the lanes of a quad.
+
+  /// Hides all but each row's first `visible` keys of the tile.
+  FOVEAL_DEVICE void keep_first(const int (&visible)[2]) {
+    const int limits[2] = {visible[0] - first_column(), visible[1] - first_column()};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (column_of(i) >= limits[row_of(i)]) hide(raw[i]);
+    }
+  }
+
+  /// The largest of this thread's raw scores in the row.
+  FOVEAL_DEVICE Raw peak(int row) const {
+    // Two chains, since each step waits for the one before.
+    Raw left = raw[2 * row], right = raw[2 * row + 1];
+    FOVEAL_UNROLL
+    for (int i = 4 + 2 * row; i < kCount; i += 4) {
+      Raw& chain = i / 4 % 2 == 0 ? left : right;
+      chain = max(chain, max(raw[i], raw[i + 1]));
+    }
+    return max(left, right);
+  }
+
+  /// -inf for a hidden score. `Edge` says whether there can be any.
+  template <bool Edge>
+  static FOVEAL_DEVICE float to_float(int score) {
+    return Edge && score == kHiddenInteger ? -infinity() : float(score);
+  }
+  template <bool Edge>
+  static FOVEAL_DEVICE float to_float(float score) {
+    return score;
+  }
+
+ private:
+  /// Far below any product of INT8 rows, yet safe to subtract one from.
+  static constexpr int kHiddenInteger = -(1 << 30);
+
+  static FOVEAL_DEVICE void hide(int& score) { score = kHiddenInteger; }
+  static FOVEAL_DEVICE void hide(float& score) { score = -infinity(); }
+};
+
+}  // namespace foveal::cuda

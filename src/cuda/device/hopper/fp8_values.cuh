@@ -1,0 +1,266 @@
+// The policy for softmax and P·V in E4M3. docs/gpu-kernels.md gives the reasoning.
+#pragma once
+
+#include "cuda/device/hopper/panels.cuh"
+#include "cuda/device/hopper/rows.cuh"
+#include "cuda/device/ptx/wgmma.cuh"
+
+#ifndef EXP_STRETCH
+#define EXP_STRETCH 16
+#endif
+namespace foveal::cuda {
+
+/// Turns integer scores into the E4M3 bytes of their weights, with no exp2 and no conversion: the
+/// byte of a weight is 8 * log2(weight) plus a constant, to within rounding.
+///
+/// The arithmetic is done on subnormal floats, whose bits are small integers. One saturating
+/// multiply-add then scales, rounds and clamps: a negative integer reads as NaN or as a negative
+/// float, and either gives 0.
+class WeightCoder {
+ public:
+  /// The byte of the reference score. Its mantissa, 1.75, is the one at which the linear steps of
+  /// E4M3 exceed true powers of 2^(1/8) by their average, so a dominant key gets no extra weight.
+  static constexpr float kTopCode = 110;
+  static constexpr float kTopLog2 = 6.807355F;  // log2(112), the value of that byte.
+  /// How far a score may exceed the reference: 16 codes more is 126, and 127 is NaN.
+  static constexpr float kHeadroom = 1.9F;
+
+  /// `peak` is the largest of the raw scores, and lies `rise` above the reference, in log2 units.
+  FOVEAL_DEVICE WeightCoder(int peak, float rise, float scale) : slope_(8 * scale) {
+    // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
+    const float reach = __fmul_rz(
+        __saturatef(fmaf(rise, 8 * 0x1p-23F, kTopCode * 0x1p-23F) * ptx::reciprocal(slope_)),
+        0x1p23F * kOne);
+    shift_ = __float_as_int(reach) - peak;
+    // What that distance leaves of the peak's code: 0, unless scores are nearly flat or very steep.
+    offset_ = fmaf(reach, -slope_, fmaf(rise, 8 * kOne, kTopCode * kOne));
+  }
+
+  FOVEAL_DEVICE u32 operator()(int a, int b, int c, int d) const {
+#if EXP_PACK == 1
+    return ptx::pack_saturated_bytes(code(a), code(b), code(c), code(d));
+#else
+    return pack_low_bytes(code(a), code(b), code(c), code(d));
+#endif
+  }
+
+ private:
+  static constexpr float kOne = 0x1p-149F;  // The float whose bits are the integer 1.
+
+  FOVEAL_DEVICE int code(int score) const {
+    return __float_as_int(ptx::fma_saturated(__int_as_float(score + shift_), slope_, offset_));
+  }
+
+  float slope_;
+  int shift_;
+  float offset_;
+};
+
+/// The tensor cores sum a stretch of tiles in their short accumulator, against the stretch's own
+/// maximum. Each stretch is then flushed into true FP32 totals in shared memory.
+template <ForwardConfig Config>
+class Fp8Values {
+ public:
+  static constexpr int kLoadBytes = kTileKeys * Config.head_dim;
+  static constexpr int kOutputs = Config.head_dim / 2;
+
+  /// Of a thread's two rows: the score that their weights are measured from, and their sum.
+  struct alignas(16) Mass {
+    float references[2] = {-kFloatMax, -kFloatMax};  // Finite, so that a hidden score weighs 0.
+    float sums[2] = {};
+  };
+
+  struct alignas(1024) Shared {
+    u8 values[Config.stages][Config.value_stage_bytes()];
+    Vector<float, 4> totals[kOutputs / 4][kConsumers * kWarpgroupThreads];
+    Mass total_masses[kConsumers * kWarpgroupThreads];
+
+    /// Channels of ones follow V's, so that P·V also gives the row sums of the rounded weights.
+    FOVEAL_DEVICE void initialize() {
+      constexpr u32 kFourOnes = 0x38383838;
+      if (const int byte = kLoadBytes + 4 * threadIdx.x; byte < Config.value_stage_bytes()) {
+        for (auto& stage : values) store(stage + byte, kFourOnes);
+      }
+    }
+  };
+
+  struct Weights {
+    u32 words[kTileKeys / 8];
+  };
+
+  static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
+                                        KeyTile tile, u32 barrier) {
+    ptx::copy_bytes(ptx::shared_address(shared.values[stage]),
+                    params.quantized_values.codes + tile.in_batch(params) * kLoadBytes, kLoadBytes,
+                    barrier);
+  }
+
+  FOVEAL_DEVICE explicit Fp8Values(Shared& shared) : shared_(shared) {
+    const u32 thread = thread_index();
+    shared_.total_masses[thread] = {};
+    FOVEAL_UNROLL
+    for (auto& totals : shared_.totals) totals[thread] = {};
+  }
+
+  template <bool Edge>
+  FOVEAL_DEVICE Weights weigh(const Scores<int>& scores, int tile) {
+    int peaks[2] = {scores.peak(0), scores.peak(1)};
+    // Not fused with the subtraction: the reference must cancel its own score exactly.
+    const auto top = [&](int row) {
+      return __fmul_rn(scores.to_float<Edge>(peaks[row]), scores.scale[row]);
+    };
+    float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
+    const bool stretch_full = tile % kStretchTiles == 0;
+    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | stretch_full) {
+      adapt({top(0), top(1)}, stretch_full && tile > 0);
+      ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) rises[row] = top(row) - mass_.references[row];
+    }
+
+    Weights weights;
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const WeightCoder coder(peaks[row], rises[row], scores.scale[row]);
+      FOVEAL_UNROLL
+      for (int run = 0; run < kTileKeys / 16; ++run) {
+        const int* raw = scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
+        weights.words[2 * run + row] = coder(raw[0], raw[1], raw[4], raw[5]);
+      }
+    }
+    return weights;
+  }
+
+  FOVEAL_DEVICE void accumulate(Weights& weights, int stage) {
+    const auto values = ptx::Descriptor::of<kTileKeys>(shared_.values, stage);
+    ptx::pin(weights.words);
+    ptx::pin(stretch_);
+    ptx::wgmma_begin();
+    FOVEAL_UNROLL
+    for (int key = 0; key < kTileKeys; key += 32) {
+      ptx::wgmma_e4m3(stretch_, weights.words + key / 8, values + key);
+    }
+    ptx::wgmma_finish();
+    ptx::pin(stretch_);
+    ptx::pin(weights.words);
+    // The row sums have no signs to cancel the truncation, so they leave after every tile.
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      mass_.sums[row] += stretch_[kOutputs + 2 * row];
+      clear(stretch_[kOutputs + 2 * row]);
+    }
+  }
+
+  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams& params, Rows rows) {
+    const Mass mass =
+        merge(mass_, [&](int group, const Vector<float, 4>& total, Vector<float, 4>&) {
+          FOVEAL_UNROLL
+          for (int i = 0; i < 4; ++i) stretch_[4 * group + i] = total[i];
+        });
+    __syncwarp();  // Keeps ptxas from starting the loads below while the totals need the registers.
+    RowResults<Config> results;
+    float inverses[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      // A NaN in Q or K makes a NaN scale, and so weights of 0: 0 / 0 brings the NaN back.
+      const float sum = mass.sums[row] > 0 ? mass.sums[row] : __int_as_float(0x7FC00000);
+      inverses[row] = ptx::reciprocal(sum);
+      results.log2_sums[row] = mass.references[row] + (__log2f(sum) - WeightCoder::kTopLog2);
+    }
+    const ChannelMap* channels = params.quantized_values.channels +
+                                 i64(params.key_head_of(rows.head)) * Config.head_dim +
+                                 first_column();
+    FOVEAL_UNROLL
+    for (int group = 0; group < kOutputs / 4; ++group) {
+      const auto maps = load<Vector<ChannelMap, 2>>(channels + 8 * group);
+      const auto output = [&](int i) {
+        return fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale, maps[i % 2].offset);
+      };
+      FOVEAL_UNROLL
+      for (int i = 4 * group; i < 4 * group + 4; i += 2) {
+        results.pairs[i / 2] = ptx::pack_pair<Config.element>(output(i), output(i + 1));
+      }
+    }
+    return results;
+  }
+
+ private:
+  /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.
+  static constexpr int kStretchTiles = EXP_STRETCH;
+  /// Weights vanish 13.7 below the reference. A tile whose best key is this far below starts a new
+  /// stretch, so that the long tail behind a dominant key keeps its mass.
+  static constexpr float kFaint = 8;
+
+  /// Whether the rise is outside [-kFaint, kHeadroom].
+  static FOVEAL_DEVICE bool out_of_range(float rise) {
+    constexpr float kHalfWidth = (WeightCoder::kHeadroom + kFaint) / 2;
+    return fabsf(rise + (kFaint - kHalfWidth)) > kHalfWidth;
+  }
+
+  /// Flushes and moves the references, as far as this tile needs. The whole warp comes here.
+  FOVEAL_DEVICE void adapt(const float (&thread_tops)[2], bool stretch_full) {
+    const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
+    const float rises[2] = {tops[0] - mass_.references[0], tops[1] - mass_.references[1]};
+    const bool faint = any_lane(fminf(rises[0], rises[1]) < -kFaint);
+    if (faint || stretch_full) {
+      const Mass flushed = mass_;
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        mass_.references[row] = fmaxf(tops[row], faint ? -kFloatMax : flushed.references[row]);
+        mass_.sums[row] = 0;
+      }
+      merge(flushed, [&](int group, const Vector<float, 4>& total, Vector<float, 4>& slot) {
+        slot = total;
+        FOVEAL_UNROLL
+        for (int i = 4 * group; i < 4 * group + 4; ++i) clear(stretch_[i]);
+      });
+    } else if (any_lane(fmaxf(rises[0], rises[1]) > WeightCoder::kHeadroom)) {
+      float factors[2];
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        factors[row] = ptx::exp2(-fmaxf(rises[row], 0));
+        mass_.references[row] = fmaxf(tops[row], mass_.references[row]);
+        mass_.sums[row] *= factors[row];
+      }
+      scale_rows<kOutputs>(stretch_, factors);
+    }
+  }
+
+  /// Assigning 0 would make ptxas serialise the products.
+  static FOVEAL_DEVICE void clear(float& accumulator) { accumulator *= 0; }
+
+  /// Adds the stretch to the totals, and hands them to `keep` four at a time.
+  template <class Keep>
+  FOVEAL_DEVICE Mass merge(const Mass& stretch, Keep keep) {
+    const u32 thread = thread_index();
+    Mass mass = shared_.total_masses[thread];
+    float total_factors[2], stretch_factors[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float reference = fmaxf(mass.references[row], stretch.references[row]);
+      total_factors[row] = ptx::exp2(mass.references[row] - reference);
+      stretch_factors[row] = ptx::exp2(stretch.references[row] - reference);
+      mass.references[row] = reference;
+      mass.sums[row] =
+          mass.sums[row] * total_factors[row] + stretch.sums[row] * stretch_factors[row];
+    }
+    shared_.total_masses[thread] = mass;
+    FOVEAL_UNROLL
+    for (int group = 0; group < kOutputs / 4; ++group) {
+      Vector<float, 4> total = shared_.totals[group][thread];
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        total[i] = total[i] * total_factors[row_of(i)] +
+                   stretch_[4 * group + i] * stretch_factors[row_of(i)];
+      }
+      keep(group, total, shared_.totals[group][thread]);
+    }
+    return mass;
+  }
+
+  Shared& shared_;
+  float stretch_[kOutputs + 4] = {};  // The last four are the product with the ones.
+  Mass mass_;
+};
+
+}  // namespace foveal::cuda

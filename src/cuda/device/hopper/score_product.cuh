@@ -1,0 +1,185 @@
+// The two policies for Q·K. Each says how a tile of K is loaded, how Q is staged, and how the two
+// are multiplied. An object belongs to one consumer thread and one block of queries.
+#pragma once
+
+#include "cuda/device/hopper/panels.cuh"
+#include "cuda/device/hopper/rows.cuh"
+#include "cuda/device/ptx/wgmma.cuh"
+
+namespace foveal::cuda {
+
+/// Q and K in the input type.
+template <ForwardConfig Config>
+class WideScores {
+ public:
+  static constexpr int kLoadBytes = kTileKeys * Config.key_row_bytes();
+
+  struct alignas(1024) Shared {
+    u8 queries[kConsumers][kWarpgroupQueries * Config.key_row_bytes()];
+    u8 keys[Config.stages][kLoadBytes];
+  };
+
+  static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
+                                      KeyTile tile, u32 barrier) {
+    copy_panels<Config.head_dim>(shared.keys[stage], params.key_map, params, tile, barrier);
+  }
+
+  FOVEAL_DEVICE WideScores(Shared& shared, int consumer, const ForwardParams& params, Rows,
+                           const QueryChunks<Config>& query)
+      : shared_(shared), consumer_(consumer), scale_log2_(params.scale_log2) {
+    const int first_row = Rows::in_warpgroup(0), first_byte = 2 * query.first_channel(0);
+    const u32 sign = ptx::pack_pair<Config.element>(params.scale_sign, params.scale_sign);
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < query.kCount; ++i) {
+        auto chunk = query.chunks[row][i].pairs;
+        FOVEAL_UNROLL
+        for (u32& pair : chunk.items) pair = ptx::multiply_pair<Config.element>(pair, sign);
+        store(shared.queries[consumer] + i / 2 * kQueryPanelBytes + 8 * row * kPanelRowBytes +
+                  swizzled<kPanelRowBytes>(first_row, first_byte + i % 2 * 64),
+              chunk);
+      }
+    }
+  }
+
+  FOVEAL_DEVICE Scores<float> multiply(int stage) const {
+    const auto queries = ptx::Descriptor::of<kPanelRowBytes>(shared_.queries, consumer_);
+    const auto keys = ptx::Descriptor::of<kPanelRowBytes>(shared_.keys, stage);
+    Scores<float> scores;
+    ptx::wgmma_begin();
+    FOVEAL_UNROLL
+    for (int byte = 0; byte < Config.key_row_bytes(); byte += 32) {
+      const int panel = byte / kPanelRowBytes, within = byte % kPanelRowBytes;
+      ptx::wgmma<Config.element>(scores.raw, queries + (panel * kQueryPanelBytes + within),
+                                 keys + (panel * kPanelBytes + within), byte > 0);
+    }
+    ptx::wgmma_finish();
+    ptx::pin(scores.raw);
+    scores.scale[0] = scores.scale[1] = scale_log2_;
+    return scores;
+  }
+
+  static FOVEAL_DEVICE void store_lse(float* address, float lse) { *address = lse; }
+
+ private:
+  static constexpr int kQueryPanelBytes = kWarpgroupQueries * kPanelRowBytes;
+
+  Shared& shared_;
+  int consumer_;
+  float scale_log2_;
+};
+
+/// Q and centred K in INT8. Q is quantised here, with a scale per row, so it needs no workspace.
+template <ForwardConfig Config>
+class Int8Scores {
+ public:
+  static constexpr int kCodeBytes = kTileKeys * Config.head_dim;
+  static constexpr int kScaleBytes = kKeyScalesPerTile * sizeof(float);
+  static constexpr int kLoadBytes = kCodeBytes + kScaleBytes;
+
+  struct alignas(1024) Shared {
+    u8 queries[kConsumers][kWarpgroupQueries * Config.head_dim];
+    u8 keys[Config.stages][kCodeBytes];
+    float key_scales[Config.stages][kKeyScalesPerTile];
+    /// Of each quad's two rows. The main loop has no registers for them.
+    Vector<float, 2> query_scales[kConsumers * kWarpgroupThreads / 4];
+  };
+
+  static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
+                                      KeyTile tile, u32 barrier) {
+    const QuantizedKeys& keys = params.quantized_keys;
+    const i64 slot = tile.in_batch(params);
+    ptx::copy_bytes(ptx::shared_address(shared.keys[stage]), keys.codes + slot * kCodeBytes,
+                    kCodeBytes, barrier);
+    ptx::copy_bytes(ptx::shared_address(shared.key_scales[stage]),
+                    keys.scales + slot * kKeyScalesPerTile, kScaleBytes, barrier);
+  }
+
+  FOVEAL_DEVICE Int8Scores(Shared& shared, int consumer, const ForwardParams& params, Rows rows,
+                           const QueryChunks<Config>& query)
+      : shared_(shared), consumer_(consumer) {
+    const int first_row = Rows::in_warpgroup(0), first_byte = query.first_channel(0);
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const Quantum quantum(reach_of(query.chunks[row]), kInt8Max);
+      if (lane_index() % 4 == 0) {
+        shared.query_scales[thread_index() / 4][row] = quantum.step * params.scale_log2;
+      }
+      FOVEAL_UNROLL
+      for (int i = 0; i < query.kCount; ++i) {
+        store(shared.queries[consumer] + 8 * row * Config.head_dim +
+                  swizzled<Config.head_dim>(first_row, first_byte + 32 * i),
+              int8_codes<8>(quantum.inverse * params.scale_sign,
+                            [&](int c) { return query.chunks[row][i][c]; }));
+      }
+    }
+    if (params.lse) park_mean_scores(params, rows, query);
+  }
+
+  FOVEAL_DEVICE Scores<int> multiply(int stage) const {
+    const auto queries = ptx::Descriptor::of<Config.head_dim>(shared_.queries, consumer_);
+    const auto keys = ptx::Descriptor::of<Config.head_dim>(shared_.keys, stage);
+    Scores<int> scores;
+    ptx::wgmma_begin();
+    FOVEAL_UNROLL
+    for (int byte = 0; byte < Config.head_dim; byte += 32) {
+      ptx::wgmma_int8(scores.raw, queries + byte, keys + byte, byte > 0);
+    }
+    const float key_scale = shared_.key_scales[stage][lane_index() % 4];
+    const Vector<float, 2> query_scales = shared_.query_scales[thread_index() / 4];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      scores.scale[row] = fmaf(query_scales[row], key_scale, kSmallestNormal);  // Never 0.
+    }
+    ptx::wgmma_finish();
+    ptx::pin(scores.raw);
+    return scores;
+  }
+
+  static FOVEAL_DEVICE void store_lse(float* address, float lse) { *address += lse; }
+
+ private:
+  using Chunk = typename QueryChunks<Config>::Chunk;
+
+  /// The largest magnitude in the quad's row, or NaN.
+  static FOVEAL_DEVICE float reach_of(const Chunk (&chunks)[QueryChunks<Config>::kCount]) {
+    Channels<Config.element, 2> largest{};
+    FOVEAL_UNROLL
+    for (const Chunk& chunk : chunks) {
+      FOVEAL_UNROLL
+      for (const u32 pair : chunk.pairs.items) {
+        largest.pairs[0] = ptx::max_pair<Config.element>(largest.pairs[0], pair & 0x7FFF7FFF);
+      }
+    }
+    return quad_reduce(ptx::max_or_nan(largest[0], largest[1]), ptx::max_or_nan);
+  }
+
+  /// Centring K took scale * q · mean from every score of a row. That waits in the row's
+  /// log-sum-exp until store_lse(), since the main loop has no register to spare.
+  static FOVEAL_DEVICE void park_mean_scores(const ForwardParams& params, Rows rows,
+                                             const QueryChunks<Config>& query) {
+    float products[2] = {};
+    const float* means =
+        params.quantized_keys.means + i64(params.key_head_of(rows.head)) * Config.head_dim;
+    FOVEAL_UNROLL
+    for (int i = 0; i < query.kCount; ++i) {
+      const auto mean = load<Vector<float, 8>>(means + query.first_channel(i));
+      FOVEAL_UNROLL
+      for (int c = 0; c < 8; ++c) {
+        products[0] = fmaf(query.chunks[0][i][c], mean[c], products[0]);
+        products[1] = fmaf(query.chunks[1][i][c], mean[c], products[1]);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float score = quad_sum(products[row]) * (params.scale_sign * params.scale_log2 * kLn2);
+      if (float* lse = rows.lse(params, row)) *lse = score;
+    }
+  }
+
+  Shared& shared_;
+  int consumer_;
+};
+
+}  // namespace foveal::cuda

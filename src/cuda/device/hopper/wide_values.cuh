@@ -1,0 +1,139 @@
+// The policy for softmax and P·V in the input type.
+#pragma once
+
+#include "cuda/device/hopper/panels.cuh"
+#include "cuda/device/hopper/rows.cuh"
+#include "cuda/device/ptx/wgmma.cuh"
+
+namespace foveal::cuda {
+
+/// A key's weight is 2^(score - base). A row's base follows its maximum only when it must, so most
+/// tiles rescale nothing. Each row decides alone: its result never depends on another query.
+template <ForwardConfig Config>
+class WideValues {
+ public:
+  static constexpr int kLoadBytes = Config.value_stage_bytes();
+
+  struct alignas(1024) Shared {
+    u8 values[Config.stages][kLoadBytes];
+
+    FOVEAL_DEVICE void initialize() {}
+  };
+
+  struct Weights {
+    u32 pairs[kTileKeys / 4];
+  };
+
+  static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
+                                        KeyTile tile, u32 barrier) {
+    copy_panels<Config.head_dim>(shared.values[stage], params.value_map, params, tile, barrier);
+  }
+
+  FOVEAL_DEVICE explicit WideValues(Shared& shared) : shared_(shared) {}
+
+  template <bool Edge, class Raw>
+  FOVEAL_DEVICE Weights weigh(const Scores<Raw>& given, int /*tile*/) {
+    Scores<float> scores{.scale = {given.scale[0], given.scale[1]}};
+    FOVEAL_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) {
+      scores.raw[i] = given.template to_float<Edge>(given.raw[i]);
+    }
+    float tops[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      tops[row] = __fmul_rn(given.template to_float<Edge>(given.peak(row)), scores.scale[row]);
+    }
+    if (any_lane(overflows(0, tops[0]) | overflows(1, tops[1]) | is_huge(0) | is_huge(1))) {
+      raise_bases(tops);
+      if (any_lane(is_huge(0) | is_huge(1))) round_huge_rows(scores);
+    }
+
+    Weights weights;
+    FOVEAL_UNROLL
+    for (int i = 0; i < scores.kCount; i += 2) {
+      const int row = row_of(i);
+      const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -bases_[row]));
+      const float second = ptx::exp2(fmaf(scores.raw[i + 1], scores.scale[row], -bases_[row]));
+      sums_[row] += first + second;
+      weights.pairs[i / 2] = ptx::pack_pair<Config.element>(first, second);
+    }
+    return weights;
+  }
+
+  FOVEAL_DEVICE void accumulate(Weights& weights, int stage) {
+    const auto values = ptx::Descriptor::of<kPanelRowBytes>(shared_.values, stage, kPanelBytes);
+    ptx::pin(weights.pairs);
+    ptx::pin(output_);
+    ptx::wgmma_begin();
+    FOVEAL_UNROLL
+    for (int key = 0; key < kTileKeys; key += 16) {
+      ptx::wgmma_transposed<Config.element>(output_, weights.pairs + key / 4,
+                                            values + key * kPanelRowBytes);
+    }
+    ptx::wgmma_finish();
+    ptx::pin(output_);
+    ptx::pin(weights.pairs);
+  }
+
+  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows) {
+    RowResults<Config> results;
+    float inverses[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float sum = quad_sum(sums_[row]);
+      inverses[row] = ptx::reciprocal(sum);
+      results.log2_sums[row] = bases_[row] + __log2f(sum);
+    }
+    scale_rows<kOutputs>(output_, inverses);
+    FOVEAL_UNROLL
+    for (int i = 0; i < kOutputs; i += 2) {
+      results.pairs[i / 2] = ptx::pack_pair<Config.element>(output_[i], output_[i + 1]);
+    }
+    return results;
+  }
+
+ private:
+  static constexpr int kOutputs = Config.head_dim / 2;
+  /// A new maximum gets the weight 2^kTopExponent. In float16 that keeps a long faint tail out of
+  /// the subnormals; bfloat16 has range below, and needs it above, for large values.
+  static constexpr float kTopExponent = Config.element == Element::float16 ? 7 : -8;
+  static constexpr float kMaxExponent = kTopExponent + 8;
+
+  FOVEAL_DEVICE bool overflows(int row, float top) const {
+    return top - bases_[row] > kMaxExponent;
+  }
+
+  /// From here on, the rounding of the base is as large as the headroom left in float16.
+  FOVEAL_DEVICE bool is_huge(int row) const { return fabsf(bases_[row]) > 0x1p22F; }
+
+  FOVEAL_DEVICE void raise_bases(const float (&tops)[2]) {
+    float factors[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float top = quad_max(tops[row]);
+      const float base = overflows(row, top) ? top - kTopExponent : bases_[row];
+      factors[row] = ptx::exp2(bases_[row] - base);
+      bases_[row] = base;
+      sums_[row] *= factors[row];
+    }
+    scale_rows<kOutputs>(output_, factors);
+  }
+
+  /// Rounds the scores as their maximum was rounded, which a fused multiply-add would not.
+  FOVEAL_DEVICE void round_huge_rows(Scores<float>& scores) const {
+    float factors[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      factors[row] = is_huge(row) ? scores.scale[row] : 1;
+      scores.scale[row] = is_huge(row) ? 1 : scores.scale[row];
+    }
+    scale_rows<Scores<float>::kCount>(scores.raw, factors);
+  }
+
+  Shared& shared_;
+  float output_[kOutputs] = {};
+  float bases_[2] = {-kFloatMax, -kFloatMax};  // Finite, so that a hidden score weighs 0, not NaN.
+  float sums_[2] = {};                         // Of this thread's keys only.
+};
+
+}  // namespace foveal::cuda

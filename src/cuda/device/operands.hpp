@@ -1,0 +1,63 @@
+// How tensors reach the kernels, and the layout of the 8-bit ones. Read by host and device.
+#pragma once
+
+#include "common/divisor.hpp"
+
+namespace foveal::cuda {
+
+enum class Element { float16, bfloat16 };
+
+/// A caller's [batch, heads, tokens, dim] tensor. Its rows are contiguous and 16-byte aligned.
+struct TensorView {
+  u8* data;
+  Divisor heads;
+  i64 batch_stride_bytes;
+  i64 head_stride_bytes;
+  i64 token_stride_bytes;
+
+  /// `head` is counted through the whole batch.
+  [[nodiscard]] FOVEAL_INLINE u8* head_start(int head) const {
+    return data + head / heads * batch_stride_bytes + head % heads * head_stride_bytes;
+  }
+};
+
+inline constexpr int kTileKeys = 128;
+
+/// The keys j of a tile with equal j % 8 / 2 share a scale: they are the ones that meet in one
+/// thread of a tensor-core product, which therefore needs a single scale per tile.
+inline constexpr int kKeyScalesPerTile = 4;
+
+/// Where the tensor cores expect a byte of a tile whose rows have 64 or 128 bytes. The 16-byte
+/// chunks of each row are permuted, so that a column of chunks spans all banks. The pattern
+/// repeats every 8 rows.
+template <int RowBytes>
+FOVEAL_INLINE constexpr int swizzled(int row, int byte) {
+  const u32 offset = row * RowBytes + byte;
+  return int(offset ^ (offset / 128 % (RowBytes / 16) * 16));
+}
+
+/// K as INT8: k = code * scale + mean. Heads are counted through the whole batch.
+struct QuantizedKeys {
+  u8* codes;      ///< [head][tile][key][dim]; each tile is swizzled, so a flat copy loads it.
+  float* scales;  ///< [head][tile][kKeyScalesPerTile]
+  float* means;   ///< [head][dim]
+};
+
+struct ChannelMap {
+  float scale;
+  float offset;
+};
+
+/// V as E4M3: v = code * scale + offset.
+struct QuantizedValues {
+  u8* codes;             ///< [head][tile][dim][key]; swizzled, with keys in operand_key() order.
+  ChannelMap* channels;  ///< [head][dim]
+};
+
+/// The key at a position of a 16-key run of V. A thread holds the scores of keys 2t, 2t+1, 2t+8
+/// and 2t+9, but an 8-bit product takes positions 4t to 4t+3 from it. Reordering V saves a shuffle.
+FOVEAL_INLINE constexpr int operand_key(int position) {
+  return position / 4 * 2 + position % 2 + position % 4 / 2 * 8;
+}
+
+}  // namespace foveal::cuda

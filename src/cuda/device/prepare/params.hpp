@@ -1,0 +1,38 @@
+// What the host tells the two kernels that turn K and V into 8-bit operands.
+#pragma once
+
+#include "cuda/device/operands.hpp"
+
+namespace foveal::cuda {
+
+struct PrepareConfig {
+  Element element;
+  int head_dim;
+  bool with_values;  ///< Otherwise only K is quantised.
+};
+
+inline constexpr int kPrepareThreads = 128;
+
+/// One channel over one span of keys.
+struct alignas(16) ChannelSummary {
+  float share_of_mean;
+  float low;
+  float high;
+  float code_sum;  ///< Of V's codes; written by the second kernel.
+};
+
+/// A block takes one span of one head of K or of V. Each span has its own summaries, added up in a
+/// fixed order: floating-point atomics would make results differ from run to run.
+struct PrepareParams {
+  TensorView key, value;
+  int heads;  ///< Of the whole batch.
+  int keys;
+  int span_tiles;
+  int spans;
+  ChannelSummary* summaries;  ///< [K, then V][head][span][dim]
+  u32* finished_spans;        ///< [head]
+  QuantizedKeys quantized_keys;
+  QuantizedValues quantized_values;
+};
+
+}  // namespace foveal::cuda

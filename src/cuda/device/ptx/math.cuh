@@ -1,0 +1,92 @@
+// Arithmetic and conversions that CUDA C++ offers only through headers that NVRTC lacks.
+#pragma once
+
+#include "cuda/device/base.cuh"
+#include "cuda/device/operands.hpp"
+
+namespace foveal::cuda::ptx {
+
+FOVEAL_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FOVEAL_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Unlike fmaxf, returns NaN if either is NaN.
+FOVEAL_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// a * b + c clamped to [0, 1], NaN giving 0. Keeps subnormals, which its callers rely on.
+FOVEAL_DEVICE float fma_saturated(float a, float b, float c) {
+  asm("fma.rn.sat.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
+
+// A "pair" is two 16-bit numbers in a register, the first in the low half.
+
+template <Element E>
+FOVEAL_DEVICE u32 pack_pair(float first, float second) {
+  u32 pair;
+  if constexpr (E == Element::float16) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+template <Element E>
+FOVEAL_DEVICE float unpack_pair(u32 pair, int half) {
+  if constexpr (E == Element::float16) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair >> 16 * half)));
+    return value;
+  } else {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000);
+  }
+}
+
+#define FOVEAL_PAIR_OPERATION(name, instruction)                 \
+  template <Element E>                                           \
+  FOVEAL_DEVICE u32 name(u32 a, u32 b) {                         \
+    if constexpr (E == Element::float16) {                       \
+      asm(instruction ".f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));  \
+    } else {                                                     \
+      asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    }                                                            \
+    return a;                                                    \
+  }
+FOVEAL_PAIR_OPERATION(min_pair, "min.NaN")
+FOVEAL_PAIR_OPERATION(max_pair, "max.NaN")
+FOVEAL_PAIR_OPERATION(add_pair, "add")
+FOVEAL_PAIR_OPERATION(multiply_pair, "mul")
+#undef FOVEAL_PAIR_OPERATION
+
+FOVEAL_DEVICE u16 pack_e4m3(float first, float second) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+  return codes;
+}
+
+/// Two E4M3 codes as a pair of float16.
+FOVEAL_DEVICE u32 unpack_e4m3(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
+/// Four integers clamped to [0, 255], the first in the low byte. Takes two instructions.
+FOVEAL_DEVICE u32 pack_saturated_bytes(int a, int b, int c, int d) {
+  u32 bytes;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, 0;" : "=r"(bytes) : "r"(c), "r"(d));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(bytes) : "r"(a), "r"(b));
+  return bytes;
+}
+
+}  // namespace foveal::cuda::ptx

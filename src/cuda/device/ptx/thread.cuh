@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cuda/device/base.cuh"
+
+namespace foveal::cuda {
+
+/// threadIdx.x, read anew at each use. Otherwise the compiler computes every address that follows
+/// from it once, before all loops, and spills them.
+FOVEAL_DEVICE u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+FOVEAL_DEVICE u32 lane_index() { return thread_index() % 32; }
+
+/// For a value on which the warp agrees. Tells the compiler so, which frees a register per thread.
+FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+}  // namespace foveal::cuda

@@ -1,0 +1,111 @@
+#include "cuda/ops/hopper_forward.hpp"
+
+#include <algorithm>
+
+#include "core/problem.hpp"
+#include "cuda/ops/hopper_launcher.hpp"
+#include "cuda/ops/launch_support.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr std::array kHeadDims{64, 128};
+constexpr int kSharedBytes = 227 * 1024;  // The same on every sm_90.
+
+ForwardConfig config_of(Precision precision, Element element, int head_dim) {
+  constexpr int kMaxStages = 4;
+  ForwardConfig config{.element = element,
+                       .head_dim = head_dim,
+                       .int8_scores = precision != Precision::exact,
+                       .fp8_values = precision == Precision::fast,
+                       .stages = kMaxStages};
+  while (config.shared_bytes() > kSharedBytes) --config.stages;
+  return config;
+}
+
+Refusal why_too_large(const AttentionProblem& problem) {
+  constexpr int64_t kMaxBlocks = int64_t{1} << 30;
+  const int64_t query_blocks = problem.query.batch() * problem.query.heads() *
+                               ceil_div<int64_t>(problem.query.tokens(), kBlockQueries);
+  if (std::max(query_blocks, Preparation::blocks(problem, true)) > kMaxBlocks) {
+    return refuse("the call has more than 2^30 blocks of work; split the batch");
+  }
+  constexpr int64_t kMaxStrideBytes = int64_t{1} << 40;  // The copy engine's limit.
+  for (size_t axis = 0; axis < 3; ++axis) {
+    if (std::max(stride_bytes(problem.key, axis), stride_bytes(problem.value, axis)) >=
+        kMaxStrideBytes) {
+      return refuse("k or v has a stride of 2^40 bytes or more; pass a contiguous copy");
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+HopperForwardKernel::HopperForwardKernel(Precision precision)
+    : Kernel(concat("hopper_", name_of(precision)), DeviceKind::cuda, precision) {}
+
+Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
+                                     const DeviceInfo& device) const {
+  if (device.sm != 90) return refuse("needs sm_90, but the device is sm_", device.sm);
+  if (problem.query.dtype == DType::float32) {
+    return refuse("needs float16 or bfloat16, but the tensors are float32");
+  }
+  if (std::ranges::count(kHeadDims, problem.query.dim()) == 0) {
+    return refuse("needs a head dim of ", join(kHeadDims, " or "), ", but q's is ",
+                  problem.query.dim());
+  }
+  if (problem.value.dim() != problem.query.dim()) {
+    return refuse("needs v's head dim to equal q's, but it is ", problem.value.dim());
+  }
+  for (const auto& [name, tensor] :
+       {std::pair{"q", &problem.query}, std::pair{"k", &problem.key},
+        std::pair{"v", &problem.value}, std::pair{"out", &problem.output}}) {
+    if (auto reason = why_unaligned(name, *tensor)) return reason;
+  }
+  return why_too_large(problem);
+}
+
+Refusal HopperForwardKernel::why_slower(const AttentionProblem& problem,
+                                        const DeviceInfo& /*device*/) const {
+  if (precision() == Precision::exact) return std::nullopt;
+  if (problem.query.tokens() < 1024) return refuse("short");
+  return std::nullopt;
+}
+
+TileSchedule HopperForwardKernel::schedule_of(const AttentionProblem& problem,
+                                              const DeviceInfo& device) {
+  const int64_t heads = problem.query.batch() * problem.query.heads();
+  int64_t group_heads = 1;
+  if (problem.causal != Causal::none) {
+    // Larger groups even out better. The L2 cache has two halves, and each may hold a copy.
+    const int64_t head_bytes = std::max<int64_t>(
+        1, 2 * problem.key.tokens() * problem.key.dim() * size_of(problem.key.dtype));
+    const int64_t key_heads = std::max<int64_t>(1, int64_t(device.l2_bytes / 2) / head_bytes);
+    group_heads = std::min(heads, key_heads * (problem.query.heads() / problem.key.heads()));
+  }
+  return {static_cast<int>(heads), static_cast<int>(problem.query.tokens()), kBlockQueries,
+          static_cast<int>(group_heads), device.multiprocessors};
+}
+
+std::unique_ptr<Launcher> HopperForwardKernel::prepare(const AttentionProblem& problem,
+                                                       const DeviceInfo& device) const {
+  // With no keys there is nothing to quantise, and every precision writes the same zeros.
+  const Precision arithmetic = mask_of(problem).keys == 0 ? Precision::exact : precision();
+  const ForwardConfig config =
+      config_of(arithmetic, element_of(problem.query.dtype), static_cast<int>(problem.query.dim()));
+  return std::make_unique<HopperLauncher>(problem, config, schedule_of(problem, device));
+}
+
+std::vector<Program> HopperForwardKernel::programs() const {
+  std::vector<Program> all;
+  for (const Element element : {Element::float16, Element::bfloat16}) {
+    for (const int head_dim : kHeadDims) {
+      std::ranges::move(programs_of(config_of(precision(), element, head_dim)),
+                        std::back_inserter(all));
+    }
+  }
+  return all;
+}
+
+}  // namespace foveal::cuda

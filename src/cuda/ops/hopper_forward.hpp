@@ -1,0 +1,28 @@
+// The Hopper rows of the kernel table: what they accept, when they pay, and their tiles.
+#pragma once
+
+#include "common/tile_schedule.hpp"
+#include "core/kernel.hpp"
+#include "cuda/runtime/program.hpp"
+
+namespace foveal::cuda {
+
+class HopperForwardKernel final : public Kernel {
+ public:
+  explicit HopperForwardKernel(Precision precision);
+
+  [[nodiscard]] Refusal why_not(const AttentionProblem& problem,
+                                const DeviceInfo& device) const override;
+  [[nodiscard]] Refusal why_slower(const AttentionProblem& problem,
+                                   const DeviceInfo& device) const override;
+  [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
+                                                  const DeviceInfo& device) const override;
+
+  [[nodiscard]] static TileSchedule schedule_of(const AttentionProblem& problem,
+                                                const DeviceInfo& device);
+
+  /// Every program that prepare() can ask for.
+  [[nodiscard]] std::vector<Program> programs() const;
+};
+
+}  // namespace foveal::cuda
