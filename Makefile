@@ -1,0 +1,77 @@
+# Each target first sets up what it needs, in $(VENV). docs/development.md has the details.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+# The build is tied to the environment's interpreter, so it lives there too.
+BUILD := $(abspath $(VENV))/build
+INSTALL := $(BIN)/python -m pip install --quiet
+export PATH := $(BIN):$(PATH)
+
+CPP_FOLDERS := include src python/bindings tests/cpp
+CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.[ch]pp' -o -name '*.cuh')
+# A folder's time changes when a file in it is added or removed.
+BUILD_INPUTS := CMakeLists.txt python/foveal/__init__.py $(shell find cmake $(CPP_FOLDERS))
+
+.PHONY: help build demo bench test test-cpp test-python lint format clean
+
+help:
+	@echo 'make demo    run a pretrained model on every precision'
+	@echo 'make bench   time foveal beside its peers'
+	@echo 'make test    run the C++ and Python tests'
+	@echo 'make lint    run clang-format, clang-tidy, ruff and mypy'
+	@echo 'make format  rewrite the sources in the house style'
+	@echo 'make build   only install foveal, editable, into $(VENV)'
+	@echo 'make clean   delete the compiled files; the packages stay'
+
+build: $(BUILD)/installed
+
+demo bench: build
+	$(BIN)/foveal $@ $(ARGS)
+
+test: test-cpp test-python
+
+test-cpp: build
+	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
+	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
+
+test-python: build $(VENV)/test.group
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 $(ARGS)
+
+# clang-tidy takes the files that the build compiles: not the C++ tests if GoogleTest is missing.
+lint: build $(VENV)/lint.group
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@for file in $(filter %.cpp,$(CPP_FILES)); do \
+	  if grep -qF "/$$file" $(BUILD)/compile_commands.json; then echo $$file; fi; \
+	done | xargs -t -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/lint.group
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf $(BUILD)
+
+$(BUILD)/installed: $(VENV)/build.group $(BUILD_INPUTS)
+	@echo 'Building foveal. The first time, this also downloads PyTorch.'
+	$(INSTALL) --no-build-isolation --editable '.[bench,demo]' -C build-dir=$(BUILD) \
+	  -C build.targets=_core -C cmake.define.FOVEAL_TESTS=ON
+	@touch $@
+
+$(VENV)/%.group: pyproject.toml $(VENV)/created
+	$(INSTALL) --group $*
+	@touch $@
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	  { echo 'foveal needs Python 3.10 or newer. Name one with PYTHON=.' >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	@touch $@
