@@ -126,7 +126,7 @@ def test_the_faint_tail_beside_a_sink_survives(kernel, sink):
 @pytest.mark.parametrize("slope", [1, -1], ids=["rising", "falling"])
 def test_scores_that_drift_along_the_keys(kernel, slope):
     q, k, v = kernel.inputs(256, 4096, batch=1, heads=1)
-    q[..., 0] = 4
+    q[..., 0] = torch.linspace(2, 4, 256, device=q.device)
     k[..., 0] = slope * torch.linspace(-32, 32, 4096, device=k.device)
     kernel.check(q, k, v)
 
