@@ -112,9 +112,9 @@ class CpuLauncher final : public Launcher {
              item % parts);
       });
     };
-    if (geometry_.survey_chunks > 0) {
-      stage(geometry_.survey_chunks, [&](const HeadTask& task, i64 chunk) {
-        routines_.survey(task, static_cast<int>(chunk));
+    if (geometry_.needs_statistics && geometry_.key_tiles > 0) {
+      stage(geometry_.key_tiles, [&](const HeadTask& task, i64 tile) {
+        routines_.survey(task, static_cast<int>(tile));
       });
       stage(1, [&](const HeadTask& task, i64) { routines_.summarise(task); });
     }

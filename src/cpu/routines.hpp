@@ -42,7 +42,7 @@ struct HeadTask {
 inline constexpr int kMaxBlockPanels = 4;
 
 struct Geometry {
-  int survey_chunks;  ///< 0 if the kernel needs no statistics.
+  bool needs_statistics;  ///< If not, `survey` and `summarise` do nothing.
   int key_tiles;
   i64 panels;  ///< A panel is the query rows that pass through the registers together.
   size_t packed_bytes;
@@ -53,7 +53,7 @@ struct Geometry {
 /// result depends on how the panels are divided among calls.
 struct Routines {
   Geometry (*geometry)(const Call&);
-  void (*survey)(const HeadTask&, int chunk);
+  void (*survey)(const HeadTask&, int tile);
   void (*summarise)(const HeadTask&);
   void (*pack)(const HeadTask&, int tile);
   void (*attend)(const HeadTask&, i64 first_panel, int panels);

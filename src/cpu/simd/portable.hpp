@@ -10,18 +10,6 @@ namespace foveal::cpu::portable {
 
 inline constexpr int kLanes = 4;
 
-/// A vector of 32-bit words: floats, or what a product has packed into their place.
-struct Floats {
-  float lane[kLanes];
-};
-
-template <class Lane>
-FOVEAL_INLINE Floats each_lane(Lane value_of) {
-  Floats result;
-  for (int i = 0; i < kLanes; ++i) result.lane[i] = value_of(i);
-  return result;
-}
-
 template <class To, class From>
 FOVEAL_INLINE To same_bits(From from) {
   To to;
@@ -29,59 +17,76 @@ FOVEAL_INLINE To same_bits(From from) {
   return to;
 }
 
-FOVEAL_INLINE Floats splat(float x) {
-  return each_lane([&](int) { return x; });
-}
-FOVEAL_INLINE Floats load(const float* from) {
-  return each_lane([&](int i) { return from[i]; });
-}
-FOVEAL_INLINE void store(float* to, Floats x) {
-  for (int i = 0; i < kLanes; ++i) to[i] = x.lane[i];
-}
-FOVEAL_INLINE Floats operator+(Floats a, Floats b) {
-  return each_lane([&](int i) { return a.lane[i] + b.lane[i]; });
-}
-FOVEAL_INLINE Floats operator-(Floats a, Floats b) {
-  return each_lane([&](int i) { return a.lane[i] - b.lane[i]; });
-}
-FOVEAL_INLINE Floats operator*(Floats a, Floats b) {
-  return each_lane([&](int i) { return a.lane[i] * b.lane[i]; });
-}
-FOVEAL_INLINE Floats operator/(Floats a, Floats b) {
-  return each_lane([&](int i) { return a.lane[i] / b.lane[i]; });
-}
-FOVEAL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-  return each_lane([&](int i) { return a.lane[i] * b.lane[i] + c.lane[i]; });
-}
+// Floats is a vector of 32-bit words: floats, or what a product has packed into their place.
+#if defined(__GNUC__)
+
+// The compiler lowers these to SSE2, NEON or scalars. GCC does not vectorise the loops below.
+using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
 
 /// a < b ? then : otherwise
 FOVEAL_INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
-  return each_lane([&](int i) {
-    const u32 keep = a.lane[i] < b.lane[i] ? ~0U : 0U;
-    return same_bits<float>((same_bits<u32>(then.lane[i]) & keep) |
-                            (same_bits<u32>(otherwise.lane[i]) & ~keep));
-  });
+  return a < b ? then : otherwise;
 }
+
+#else
+
+struct Floats {
+  float lane[kLanes];
+
+  float& operator[](int i) { return lane[i]; }
+  float operator[](int i) const { return lane[i]; }
+};
+
+inline Floats operator+(Floats a, Floats b) {
+  for (int i = 0; i < kLanes; ++i) a[i] += b[i];
+  return a;
+}
+inline Floats operator-(Floats a, Floats b) {
+  for (int i = 0; i < kLanes; ++i) a[i] -= b[i];
+  return a;
+}
+inline Floats operator*(Floats a, Floats b) {
+  for (int i = 0; i < kLanes; ++i) a[i] *= b[i];
+  return a;
+}
+inline Floats operator/(Floats a, Floats b) {
+  for (int i = 0; i < kLanes; ++i) a[i] /= b[i];
+  return a;
+}
+inline Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
+  for (int i = 0; i < kLanes; ++i) a[i] = a[i] < b[i] ? then[i] : otherwise[i];
+  return a;
+}
+
+#endif
+
+template <class Lane>
+FOVEAL_INLINE Floats each_lane(Lane value_of) {
+  return Floats{value_of(0), value_of(1), value_of(2), value_of(3)};
+}
+
+FOVEAL_INLINE Floats splat(float x) { return Floats{x, x, x, x}; }
+FOVEAL_INLINE Floats load(const float* from) {
+  Floats x;
+  std::memcpy(&x, from, sizeof(x));
+  return x;
+}
+FOVEAL_INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof(x)); }
+FOVEAL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 /// These two give `b` if either is NaN.
-FOVEAL_INLINE Floats max(Floats a, Floats b) {
-  return each_lane([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
-}
-FOVEAL_INLINE Floats min(Floats a, Floats b) {
-  return each_lane([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
-}
+FOVEAL_INLINE Floats max(Floats a, Floats b) { return if_less(b, a, a, b); }
+FOVEAL_INLINE Floats min(Floats a, Floats b) { return if_less(a, b, a, b); }
 
-FOVEAL_INLINE Floats abs(Floats x) {
-  return each_lane([&](int i) { return same_bits<float>(same_bits<u32>(x.lane[i]) << 1 >> 1); });
-}
+FOVEAL_INLINE Floats abs(Floats x) { return max(splat(0) - x, x); }
 
 FOVEAL_INLINE Floats sqrt(Floats x) {
-  return each_lane([&](int i) { return std::sqrt(x.lane[i]); });
+  return each_lane([&](int i) { return ::sqrtf(x[i]); });
 }
 
 FOVEAL_INLINE float largest_lane(Floats x) {
-  float largest = x.lane[0];
-  for (int i = 1; i < kLanes; ++i) largest = larger(largest, x.lane[i]);
+  float largest = x[0];
+  for (int i = 1; i < kLanes; ++i) largest = larger(largest, x[i]);
   return largest;
 }
 
@@ -90,17 +95,20 @@ template <class Mantissa>
 FOVEAL_INLINE Floats exp2_from(Floats x, float cutoff, Mantissa mantissa) {
   const Floats rounder = splat(0x1.8p23F + 127);  // Leaves a biased exponent in the low bits.
   const Floats biased = (x - splat(0.5F - 0x1p-25F)) + rounder;
-  const Floats power =
-      each_lane([&](int i) { return same_bits<float>(same_bits<u32>(biased.lane[i]) << 23); });
+  u32 bits[kLanes];
+  std::memcpy(bits, &biased, sizeof(bits));
+  for (u32& word : bits) word <<= 23;
+  Floats power;
+  std::memcpy(&power, bits, sizeof(power));
   return if_less(x, splat(cutoff), splat(0), mantissa(x - (biased - rounder)) * power);
 }
 
 FOVEAL_INLINE void transpose(Floats (&rows)[kLanes]) {
   for (int i = 0; i < kLanes; ++i) {
     for (int j = 0; j < i; ++j) {
-      const float upper = rows[j].lane[i];
-      rows[j].lane[i] = rows[i].lane[j];
-      rows[i].lane[j] = upper;
+      const float upper = rows[j][i];
+      rows[j][i] = rows[i][j];
+      rows[i][j] = upper;
     }
   }
 }
@@ -115,7 +123,7 @@ FOVEAL_INLINE Floats load_halves(const void* from, Widen widen) {
 template <class Narrow>
 FOVEAL_INLINE void store_halves(void* to, Floats x, Narrow narrow) {
   u16 halves[kLanes];
-  for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<u16>(narrow(same_bits<u32>(x.lane[i])));
+  for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<u16>(narrow(same_bits<u32>(x[i])));
   std::memcpy(to, halves, sizeof(halves));
 }
 

@@ -32,17 +32,17 @@ class Forward {
         key_ends_(scratch_.template take<int>(kBlockStrips * kLanes)) {}
 
   [[nodiscard]] Geometry geometry() const {
-    return {.survey_chunks = kCentred ? ChannelStatistics::chunks(call_.mask.keys) : 0,
+    return {.needs_statistics = kCentred,
             .key_tiles = key_tiles(),
             .panels = ceil_div<i64>(QueryRows::total(call_), kPanelRows),
             .packed_bytes = packed_.used_bytes(),
             .scratch_bytes = scratch_.used_bytes()};
   }
 
-  void survey(int chunk) const {
+  void survey(int tile) const {
     if constexpr (kCentred) {
-      scores_.statistics().survey(TokenLoader::keys(call_, head_), chunk, staging_.dense);
-      values_.statistics().survey(TokenLoader::values(call_, head_), chunk, staging_.dense);
+      scores_.statistics().survey(TokenLoader::keys(call_, head_), tile, staging_.dense);
+      values_.statistics().survey(TokenLoader::values(call_, head_), tile, staging_.dense);
     }
   }
 
@@ -59,7 +59,7 @@ class Forward {
     const TokenLoader keys = TokenLoader::keys(call_, head_);
     for (int key = first; key < first + count; key += kLanes) {
       keys.read(key, kLanes, staging_.dense);
-      scores_.pack_keys(staging_, packed_key(key));
+      scores_.pack_keys(staging_, tile, packed_key(key));
     }
     values_.pack(TokenLoader::values(call_, head_), first, count, staging_.dense, value_tile(tile));
   }
@@ -150,7 +150,7 @@ class Forward {
     const int first_key = tile * kTileKeys;
     const int count = round_up(smaller(kTileKeys, pass.key_end - first_key), kKeyRows);
     Floats tile_max[kStrips];
-    score<kStrips>(pass.first_strip, first_key, count, tile_max);
+    score<kStrips>(pass.first_strip, tile, count, tile_max);
 
     Blend blends[kStrips];
     for (int i = 0; i < kStrips; ++i) {
@@ -163,19 +163,19 @@ class Forward {
   }
 
   template <int kStrips>
-  FOVEAL_NOINLINE void score(int first_strip, int first_key, int count, Floats* tile_max) const {
+  FOVEAL_NOINLINE void score(int first_strip, int tile, int count, Floats* tile_max) const {
     const float* queries = queries_ + first_strip * scores_.query_strip_floats();
+    const auto score_keys = scores_.template scorer<kStrips>(queries, tile);
     for (int strip = 0; strip < kStrips; ++strip) tile_max[strip] = splat(-kInfinity);
     for (int key = 0; key < count; key += kKeyRows) {
       float* scores = tile_scores_ + key * kLanes;
       Floats largest[kStrips];
-      scores_.template multiply_keys<kStrips>(
-          packed_key(first_key + key), queries,
-          [&](int row, int strip, Floats score) FOVEAL_INLINE_LAMBDA {
-            store(scores + strip * kScoreStride, row, score);
-            largest[strip] = max(score, row == 0 ? tile_max[strip] : largest[strip]);
-            if (row == kKeyRows - 1) tile_max[strip] = largest[strip];
-          });
+      score_keys(packed_key(tile * kTileKeys + key),
+                 [&](int row, int strip, Floats score) FOVEAL_INLINE_LAMBDA {
+                   store(scores + strip * kScoreStride, row, score);
+                   largest[strip] = max(score, row == 0 ? tile_max[strip] : largest[strip]);
+                   if (row == kKeyRows - 1) tile_max[strip] = largest[strip];
+                 });
     }
   }
 

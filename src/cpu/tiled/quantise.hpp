@@ -5,8 +5,8 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-/// Steps of Q·K between widenings of a split sum: each half then adds 16 products.
-inline constexpr int kScoreRunSteps = 8;
+/// Steps of Q·K between widenings of a split sum: each half then adds 8 products.
+inline constexpr int kScoreRunSteps = 4;
 
 inline constexpr float kInt8Zero = 128;
 
@@ -14,9 +14,9 @@ inline constexpr float kInt8Zero = 128;
 /// grow by that factor.
 FOVEAL_INLINE int rotation_block(int width) { return width & -width; }
 
-/// A Hadamard transform of `gain` times the strip, which spreads outlier channels over all others.
+/// A Hadamard transform of `gain` times the tokens, which spreads outlier channels over all others.
 /// Fixed pseudo-random signs come first, or it would gather a constant token into one channel.
-inline void rotate(float* strip, int width, Floats gain) {
+inline void rotate(const float* tokens, int width, Floats gain, float* strip) {
   constexpr u64 kSigns = 0x9E3779B97F4A7C15;
   const Floats gains[2]{gain, zeros() - gain};
   const auto mix_fours = [&](int span, auto read) FOVEAL_INLINE_LAMBDA {
@@ -31,7 +31,7 @@ inline void rotate(float* strip, int width, Floats gain) {
     }
   };
   mix_fours(1, [&](int d) FOVEAL_INLINE_LAMBDA {
-    return load(strip, d) * gains[(kSigns * (2 * (d >> 6) + 1)) >> (d & 63) & 1];
+    return load(tokens, d) * gains[(kSigns * (2 * (d >> 6) + 1)) >> (d & 63) & 1];
   });
   int span = 4;
   for (; 4 * span <= rotation_block(width); span *= 4) {
@@ -64,10 +64,10 @@ template <class Product, Operand kOperand>
 Floats code_step(const float* strip, int width) {
   Floats peak = peak_of(strip, width);
   if constexpr (Product::kSplitSums) {
-    // Half a sum is the dot product of every other pair of codes in a run. If both operands keep
-    // those to a norm of 181, it is at most 181^2 < 2^15. Rounding 16 codes adds at most 2 to a
-    // norm.
-    constexpr float kNormLimit = 178.9F;
+    // Half a sum is the dot product of every other pair of codes in a run, and so is at most the
+    // product of their norms: 165 * 198 < 2^15. Rounding 8 codes adds under 1.5 to a norm. Keys get
+    // the smaller share, since the limit on their pairs keeps them from using more.
+    constexpr float kNormLimit = (kOperand == Operand::key ? 165 : 198) - 1.5F;
     constexpr int kRunChannels = kScoreRunSteps * Product::kGroup;
     Floats largest_square = zeros();
     for (int first = 0; first < width; first += kRunChannels) {
@@ -77,8 +77,9 @@ Floats code_step(const float* strip, int width) {
           const Floats a = load(strip, d);
           const Floats b = load(strip, d + 1);
           square = square + multiply_add(a, a, b * b);
-          // vpmaddubsw saturates unless 255 (|a| + |b|) < 2^15. Rounding adds at most 1 to 127.
-          if constexpr (kOperand == Operand::key) peak = max(peak, abs(a) + abs(b));
+          // vpmaddubsw adds two products with bytes up to 255, and saturates at 2^15. So |a + b|,
+          // like |a| and |b|, must stay within 128; rounding adds at most 1 to 127.
+          if constexpr (kOperand == Operand::key) peak = max(peak, abs(a + b));
         }
         largest_square = max(largest_square, square);
       }
@@ -93,12 +94,12 @@ struct TokenScale {
   Floats magnitude, step;
 };
 
-/// Writes width / kGroup words: of codes + 128 for queries, of signed codes for keys. Overwrites
-/// the strip. A token that holds NaN or infinity gets a step of NaN.
+/// Writes width / kGroup words: of codes + 128 for queries, of signed codes for keys. `strip` is
+/// scratch, and may be `tokens`. A token that holds NaN or infinity gets a step of NaN.
 template <class Product, Operand kOperand>
-TokenScale quantise(float* strip, int width, float sign, float* words) {
-  const Floats magnitude = invertible(peak_of(strip, width));
-  rotate(strip, width, splat(sign) / magnitude);
+TokenScale quantise(const float* tokens, int width, float sign, float* strip, float* words) {
+  const Floats magnitude = invertible(peak_of(tokens, width));
+  rotate(tokens, width, splat(sign) / magnitude, strip);
   const Floats gain = splat(1) / max(splat(0x1p-60F), code_step<Product, kOperand>(strip, width));
 
   const Floats zero_code = splat(kRounder + kInt8Zero);

@@ -29,7 +29,7 @@ class FloatScores {
   [[nodiscard]] int key_strip_floats() const { return steps_ * kLanes; }
 
   /// The tokens are in staging.dense.
-  void pack_keys(Staging staging, float* packed) const { pack(staging, 1, packed); }
+  void pack_keys(Staging staging, int /*tile*/, float* packed) const { pack(staging, 1, packed); }
 
   void pack_queries(Staging staging, float* packed, Softmax& softmax) const {
     // Q takes the scale's sign and a power of two, which round nothing: all of a small scale, so
@@ -40,14 +40,17 @@ class FloatScores {
     const double factor = call_.scale == 0 ? 0 : std::ldexp(call_.scale < 0 ? -1.0 : 1.0, exponent);
     pack(staging, static_cast<float>(factor), packed);
     const double unit = factor == 0 ? 1 : call_.scale / factor;
-    for (int row = 0; row < kLanes; ++row) softmax.start_row(row, unit, 0);
+    for (int row = 0; row < kLanes; ++row) softmax.start_row(row, unit);
   }
 
-  /// Calls use(row, strip, scores) for Product::kRows keys, from lane `keys` of a packed strip on.
-  template <int kStrips, class Use>
-  FOVEAL_INLINE void multiply_keys(const float* keys, const float* queries, Use use) const {
-    multiply<Product, kStrips, Start::zero, 0>({keys}, {queries, query_strip_floats()}, steps_,
-                                               use);
+  /// Returns f(keys, use), which calls use(row, strip, scores) for Product::kRows of the tile's
+  /// keys, from lane `keys` of a packed strip on.
+  template <int kStrips>
+  FOVEAL_INLINE auto scorer(const float* queries, int /*tile*/) const {
+    const Strips strips{queries, query_strip_floats()};
+    return [strips, steps = steps_](const float* keys, auto use) FOVEAL_INLINE_LAMBDA {
+      multiply<Product, kStrips, Start::zero, 0>({keys}, strips, steps, use);
+    };
   }
 
  private:
@@ -66,10 +69,12 @@ class FloatScores {
   int steps_;
 };
 
-/// Q and centred K, rotated, in 8-bit codes. The instructions want one operand unsigned, so Q's
-/// codes are raised by 128, and each sum starts from -128 times the sum of the key's codes.
+/// Q and K, rotated, in 8-bit codes. Keys are centred on their tile's mean, whose own score is
+/// computed in FP32 and added back. The instructions want one operand unsigned, so Q's codes are
+/// raised by 128, and each sum starts from -128 times the sum of the key's codes.
 ///
-/// A strip of keys is [steps] codes, [runs] starts and one vector of scales.
+/// A strip of keys is [steps] codes, [runs] starts and one vector of scales. A strip of queries is
+/// [steps] codes and [width] floats.
 class Int8Scores {
  public:
   using Product = Int8Product;
@@ -83,13 +88,14 @@ class Int8Scores {
         statistics_(head, call.dim, call.mask.keys) {}
 
   [[nodiscard]] const ChannelStatistics& statistics() const { return statistics_; }
-  [[nodiscard]] int query_strip_floats() const { return steps_ * kLanes; }
+  [[nodiscard]] int query_strip_floats() const { return (steps_ + width_) * kLanes; }
   [[nodiscard]] int key_strip_floats() const { return (steps_ + runs_ + 1) * kLanes; }
 
-  void pack_keys(Staging staging, float* packed) const {
-    statistics_.normalise(staging.dense, kLanes);
+  void pack_keys(Staging staging, int tile, float* packed) const {
+    statistics_.normalise(staging.dense, statistics_.tile_mean(tile));
     rows_to_strip(staging.dense, width_, staging.strip);
-    const TokenScale scale = quantise<Product, Operand::key>(staging.strip, width_, 1, packed);
+    const TokenScale scale =
+        quantise<Product, Operand::key>(staging.strip, width_, 1, staging.strip, packed);
     store(packed, steps_ + runs_, scale.magnitude * scale.step);
 
     Floats zero_codes[Product::kGroup];
@@ -105,38 +111,64 @@ class Int8Scores {
   }
 
   void pack_queries(Staging staging, float* packed, Softmax& softmax) const {
-    rows_to_strip(staging.dense, width_, staging.strip);
-    double mean_score[kLanes]{};  // What centring K took from every score of the row.
-    for (int d = 0; call_.lse != nullptr && d < call_.dim; ++d) {
-      const double mean = statistics_.mean()[d];
-      for (int row = 0; row < kLanes; ++row) {
-        mean_score[row] += mean * staging.strip[d * kLanes + row];
-      }
-    }
+    float* floats = packed + steps_ * kLanes;
+    rows_to_strip(staging.dense, width_, floats);
     const float sign = call_.scale < 0 ? -1 : 1;
-    const TokenScale scale = quantise<Product, Operand::query>(staging.strip, width_, sign, packed);
+    const TokenScale scale =
+        quantise<Product, Operand::query>(floats, width_, sign, staging.strip, packed);
+
+    // The floats take the units in which a sum of codes comes out.
+    const auto growth = static_cast<float>(rotation_block(width_));
+    const Floats to_unit_peak = splat(sign) / scale.magnitude;
+    const Floats to_codes = splat(growth) / max(splat(0x1p-60F), scale.step);
+    for (int d = 0; d < width_; ++d) store(floats, d, load(floats, d) * to_unit_peak * to_codes);
+
     float magnitude[kLanes];
     float step[kLanes];
     store(magnitude, scale.magnitude);
     store(step, scale.step);
-    const double unit =
-        sign * call_.scale * 2 * statistics_.magnitude()[0] / rotation_block(width_);
-    for (int row = 0; row < kLanes; ++row) {
-      softmax.start_row(row, unit * magnitude[row] * step[row], call_.scale * mean_score[row]);
-    }
+    const double unit = sign * call_.scale * 2 * statistics_.magnitude()[0] / growth;
+    for (int row = 0; row < kLanes; ++row)
+      softmax.start_row(row, unit * magnitude[row] * step[row]);
   }
 
-  template <int kStrips, class Use>
-  FOVEAL_INLINE void multiply_keys(const float* keys, const float* queries, Use use) const {
-    const float* starts = keys + steps_ * kLanes;
-    const float* scales = starts + runs_ * kLanes;
-    multiply<Product, kStrips, Start::given, kScoreRunSteps>(
-        {keys, starts}, {queries, query_strip_floats()}, steps_,
-        [&](int row, int strip, Floats sum)
-            FOVEAL_INLINE_LAMBDA { use(row, strip, sum * splat(scales[row])); });
+  template <int kStrips>
+  FOVEAL_INLINE auto scorer(const float* queries, int tile) const {
+    const Strips strips{queries, query_strip_floats()};
+    struct {
+      Floats of[kStrips];
+    } mean_scores;
+    score_mean<kStrips>({queries + steps_ * kLanes, strips.stride}, tile, mean_scores.of);
+    return [=, steps = steps_, runs = runs_](const float* keys, auto use) FOVEAL_INLINE_LAMBDA {
+      const float* starts = keys + steps * kLanes;
+      const float* scales = starts + runs * kLanes;
+      multiply<Product, kStrips, Start::given, kScoreRunSteps>(
+          {keys, starts}, strips, steps, [&](int row, int strip, Floats sum) FOVEAL_INLINE_LAMBDA {
+            use(row, strip, multiply_add(sum, splat(scales[row]), mean_scores.of[strip]));
+          });
+    };
   }
 
  private:
+  template <int kStrips>
+  FOVEAL_INLINE void score_mean(Strips queries, int tile, Floats* scores) const {
+    const float* mean = statistics_.normalised_tile_mean(tile);
+    Floats sums[kStrips][4]{};
+    for (int d = 0; d < width_; d += 4) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        FOVEAL_UNROLL
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const Floats query = load(queries.words + strip * queries.stride, d + i);
+          sums[strip][i] = multiply_add(query, splat(mean[d + i]), sums[strip][i]);
+        }
+      }
+    }
+    for (int strip = 0; strip < kStrips; ++strip) {
+      scores[strip] = (sums[strip][0] + sums[strip][1]) + (sums[strip][2] + sums[strip][3]);
+    }
+  }
+
   const Call& call_;
   int width_, steps_, run_steps_, runs_;
   ChannelStatistics statistics_;

@@ -21,10 +21,9 @@ struct Blend {
 
 class Softmax {
  public:
-  /// The caller's score is unit * score + shift, with unit >= 0.
-  void start_row(int row, double unit, double shift) {
+  /// The caller's score is unit * score, with unit >= 0.
+  void start_row(int row, double unit) {
     unit_[row] = unit;
-    shift_[row] = shift;
     // Positive and finite, so that no score, hidden or largest, meets 0 * infinity. Keeps NaN.
     constexpr double kLog2OfE = 1.4426950408889634;
     unit_log2_[row] =
@@ -53,7 +52,7 @@ class Softmax {
   }
 
   [[nodiscard]] float lse(int row) const {
-    return static_cast<float>(unit_[row] * max_[row] + shift_[row] + std::log(double{sum_[row]}));
+    return static_cast<float>(unit_[row] * max_[row] + std::log(double{sum_[row]}));
   }
 
  private:
@@ -61,7 +60,6 @@ class Softmax {
   float sum_[kLanes];
   float unit_log2_[kLanes];
   double unit_[kLanes];
-  double shift_[kLanes];
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -5,11 +5,8 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-/// Fixed, so that sums are taken in one order whatever the number of threads.
-inline constexpr int kSurveyKeys = 256;
-
-/// Per channel of K or of V. Tokens are quantised as (x - mean) / (2 * magnitude), which cannot
-/// overflow.
+/// Per channel of K or of V, summed tile by tile in one order, whatever the number of threads.
+/// Tokens are quantised as (x - mean) / (2 * magnitude), which cannot overflow.
 class ChannelStatistics {
  public:
   ChannelStatistics(Arena& arena, int dim, int keys)
@@ -19,26 +16,32 @@ class ChannelStatistics {
         mean_(arena.take(width_)),
         magnitude_(arena.take(width_)),
         gain_(arena.take(width_)),
-        chunks_(arena.take(i64{chunks(keys)} * kFigures * width_)) {}
+        tiles_(arena.take(i64{tiles(keys)} * kFigures * width_)) {}
 
-  static int chunks(int keys) { return ceil_div(keys, kSurveyKeys); }
+  static int tiles(int keys) { return ceil_div(keys, kTileKeys); }
 
   [[nodiscard]] const float* mean() const { return mean_; }
   [[nodiscard]] const float* magnitude() const { return magnitude_; }
 
+  /// These two are there after summarise_keys().
+  [[nodiscard]] const float* tile_mean(int tile) const { return figures_of(tile); }
+  [[nodiscard]] const float* normalised_tile_mean(int tile) const {
+    return figures_of(tile) + width_;
+  }
+
   /// `dense` is scratch for kLanes rows.
-  void survey(const TokenLoader& tokens, int chunk, float* dense) const {
-    float* figures = figures_of(chunk);
+  void survey(const TokenLoader& tokens, int tile, float* dense) const {
+    float* figures = figures_of(tile);
     for (int i = 0; i < kFigures * width_; i += kLanes) store(figures + i, zeros());
-    const int end = smaller(keys_, (chunk + 1) * kSurveyKeys);
-    for (int first = chunk * kSurveyKeys; first < end; first += kLanes) {
+    const int end = smaller(keys_, (tile + 1) * kTileKeys);
+    for (int first = tile * kTileKeys; first < end; first += kLanes) {
       const int count = smaller(kLanes, end - first);
       tokens.read(first, count, dense);
       for (int d = 0; d < width_; d += kLanes) {
-        Figures sum = load_figures(chunk, d);
+        Figures sum = load_figures(tile, d);
         for (int i = 0; i < count; ++i) {
           const Floats x = load(dense + i * width_ + d);
-          sum.add({x, abs(x), abs(x)}, 1.0F / kSurveyKeys);
+          sum.add({x, abs(x), abs(x)}, 1.0F / kTileKeys);
         }
         store(figures + d, sum.mean);
         store(figures + width_ + d, sum.mean_magnitude);
@@ -54,6 +57,17 @@ class ChannelStatistics {
     for (int d = 0; d < width_; d += kLanes) peak = max(peak, load(gain_ + d));
     const Floats shared = splat(largest_lane(peak));
     for (int d = 0; d < width_; d += kLanes) set_magnitude(d, shared);
+
+    for (int tile = 0; tile < tiles(keys_); ++tile) {
+      const int count = smaller(kTileKeys, keys_ - tile * kTileKeys);
+      for (int d = 0; d < width_; d += kLanes) {
+        Figures figures = load_figures(tile, d);
+        figures.mean = figures.mean * splat(kTileKeys / static_cast<float>(count));
+        const Floats mean = figures.bounded_mean();
+        store(figures_of(tile) + d, mean);
+        store(figures_of(tile) + width_ + d, mean * splat(0.5F) * load(gain_ + d));
+      }
+    }
   }
 
   /// A magnitude for each channel, so that large ones do not drown small ones. A channel that is
@@ -68,12 +82,12 @@ class ChannelStatistics {
     }
   }
 
-  /// Centres and scales dense[count][width] in place.
-  void normalise(float* dense, int count) const {
+  /// Centres and scales dense[kLanes][width] in place.
+  void normalise(float* dense, const float* mean) const {
     for (int d = 0; d < width_; d += kLanes) {
-      const Floats shift = load(mean_ + d) * splat(-0.5F);
+      const Floats shift = load(mean + d) * splat(-0.5F);
       const Floats gain = load(gain_ + d);
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; i < kLanes; ++i) {
         float* x = dense + i * width_ + d;
         store(x, multiply_add(load(x), splat(0.5F), shift) * gain);
       }
@@ -91,25 +105,27 @@ class ChannelStatistics {
       mean_magnitude = multiply_add(part.mean_magnitude, splat(weight), mean_magnitude);
       peak = max(peak, part.peak);
     }
+
+    /// Rounding could carry the mean of the largest floats to infinity. Keeps NaN.
+    [[nodiscard]] FOVEAL_INLINE Floats bounded_mean() const {
+      return min(peak, max(zeros() - peak, mean));
+    }
   };
 
-  [[nodiscard]] float* figures_of(int chunk) const {
-    return chunks_ + i64{chunk} * kFigures * width_;
-  }
+  [[nodiscard]] float* figures_of(int tile) const { return tiles_ + i64{tile} * kFigures * width_; }
 
-  [[nodiscard]] FOVEAL_INLINE Figures load_figures(int chunk, int d) const {
-    const float* figures = figures_of(chunk) + d;
+  [[nodiscard]] FOVEAL_INLINE Figures load_figures(int tile, int d) const {
+    const float* figures = figures_of(tile) + d;
     return {load(figures), load(figures + width_), load(figures + 2 * width_)};
   }
 
   /// Leaves mean magnitudes in magnitude_, and peaks in gain_.
   void summarise() const {
-    const float weight = static_cast<float>(kSurveyKeys) / static_cast<float>(keys_);
+    const float weight = static_cast<float>(kTileKeys) / static_cast<float>(keys_);
     for (int d = 0; d < width_; d += kLanes) {
       Figures sum{zeros(), zeros(), zeros()};
-      for (int chunk = 0; chunk < chunks(keys_); ++chunk) sum.add(load_figures(chunk, d), weight);
-      // Rounding could carry the mean of the largest floats to infinity.
-      store(mean_ + d, min(sum.peak, max(zeros() - sum.peak, sum.mean)));
+      for (int tile = 0; tile < tiles(keys_); ++tile) sum.add(load_figures(tile, d), weight);
+      store(mean_ + d, sum.bounded_mean());
       store(magnitude_ + d, sum.mean_magnitude);
       store(gain_ + d, sum.peak);
     }
@@ -124,7 +140,7 @@ class ChannelStatistics {
   float* mean_;
   float* magnitude_;
   float* gain_;
-  float* chunks_;
+  float* tiles_;
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

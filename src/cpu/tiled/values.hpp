@@ -109,6 +109,7 @@ class FloatValues {
 
 struct Int8Codes {
   using Product = Int8Product;
+  using Exp2 = CoarseExp2;
   static constexpr float kZero = 128;
   /// With split sums, 2 * 255 * 63 < 2^15 keeps vpmaddubsw from saturating.
   static constexpr float kMaxValue = Product::kSplitSums ? 63 : 127;
@@ -117,6 +118,7 @@ struct Int8Codes {
 
 struct Int16Codes {
   using Product = Int16Product;
+  using Exp2 = FineExp2;
   static constexpr float kZero = 32768;
   static constexpr float kMaxValue = 8191;
   static constexpr float kMaxWeight = 32767;
@@ -129,7 +131,7 @@ template <class Codes>
 class IntegerValues {
  public:
   using Product = typename Codes::Product;
-  using Exp2 = CoarseExp2;
+  using Exp2 = typename Codes::Exp2;
   static constexpr int kRunSteps = 16;
 
   IntegerValues(const Call& call, Arena& head)
@@ -142,7 +144,7 @@ class IntegerValues {
     const int width = layout_.width();
     for (int key = 0; key < count; key += kLanes) {
       values.read(first + key, kLanes, dense);
-      statistics_.normalise(dense, kLanes);
+      statistics_.normalise(dense, statistics_.mean());
       Floats peaks[kLanes];
       for (Floats& peak : peaks) peak = zeros();
       for (int d = 0; d < width; d += kLanes) {

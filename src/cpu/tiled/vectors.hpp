@@ -45,10 +45,11 @@ FOVEAL_INLINE Floats invertible(Floats magnitude) {
   return min(splat(0x1p126F), max(splat(kSmallestNormal), magnitude));
 }
 
-/// Minimax fits to 2^f on [0, 1] that are exact at 0, with their largest relative errors.
-struct CoarseExp2 {  // 8.6e-5
+/// Minimax fits to 2^f on [0, 1], with their largest relative errors. At both ends they are as
+/// exact as a float, so that equal scores give a right log-sum-exp.
+struct CoarseExp2 {  // 1.0e-4
   static constexpr int kDegree = 3;
-  static constexpr float kTerms[]{1, 0.69511692F, 0.227644402F, 0.077067585F};
+  static constexpr float kTerms[]{1, 0.695424318F, 0.226307631F, 0.0782680511F};
 };
 struct FineExp2 {  // 8.2e-8
   static constexpr int kDegree = 5;
