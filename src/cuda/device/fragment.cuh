@@ -26,6 +26,12 @@ FOVEAL_DEVICE float quad_sum(float x) {
   return quad_reduce(x, [](float a, float b) { return a + b; });
 }
 FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+/// Whether the condition holds in all four lanes of some quad.
+FOVEAL_DEVICE bool any_quad(bool condition) {
+  u32 lanes = __ballot_sync(kAllLanes, condition);
+  lanes &= lanes >> 1;
+  return (lanes & lanes >> 2 & 0x11111111) != 0;
+}
 
 /// Multiplies the first `Used` elements by their row's factor.
 template <int Used, int Count>

@@ -36,7 +36,7 @@ FOVEAL_INLINE constexpr int swizzled(int row, int byte) {
   return int(offset ^ (offset / 128 % (RowBytes / 16) * 16));
 }
 
-/// K as INT8: k = code * scale + mean. Heads are counted through the whole batch.
+/// K as INT8: code * scale is k - mean, Mixed. Heads are counted through the whole batch.
 struct QuantizedKeys {
   u8* codes;      ///< [head][tile][key][dim]; each tile is swizzled, so a flat copy loads it.
   float* scales;  ///< [head][tile][kKeyScalesPerTile]

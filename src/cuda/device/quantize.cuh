@@ -19,27 +19,6 @@ struct Channels {
   }
 };
 
-/// The extremes of each channel over some tokens. A NaN becomes both.
-template <Element E, int Count>
-struct ChannelRange {
-  Channels<E, Count> low, high;
-
-  FOVEAL_DEVICE explicit ChannelRange(const Channels<E, Count>& first) : low(first), high(first) {}
-
-  FOVEAL_DEVICE void include(const Channels<E, Count>& token) {
-    FOVEAL_UNROLL
-    for (int i = 0; i < Count / 2; ++i) {
-      low.pairs[i] = ptx::min_pair<E>(low.pairs[i], token.pairs[i]);
-      high.pairs[i] = ptx::max_pair<E>(high.pairs[i], token.pairs[i]);
-    }
-  }
-};
-
-/// The largest distance of any value in [low, high] from `centre`.
-FOVEAL_DEVICE float reach_from(float centre, float low, float high) {
-  return ptx::max_or_nan(fabsf(high - centre), fabsf(centre - low));
-}
-
 /// value = code * step, and code = value * inverse.
 struct Quantum {
   float step;
@@ -55,17 +34,54 @@ FOVEAL_DEVICE u32 pack_low_bytes(u32 a, u32 b, u32 c, u32 d) {
   return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
 }
 
-/// The INT8 codes of value_of(0) to value_of(Count - 1), which `inverse` must bring within ±127.
-template <int Count, class ValueOf>
-FOVEAL_DEVICE Vector<u32, Count / 4> int8_codes(float inverse, ValueOf value_of) {
-  // Adding 1.5 * 2^23 rounds to nearest-even, and leaves the integer in the low bits.
-  const auto code = [&](int i) { return __float_as_uint(fmaf(value_of(i), inverse, 0x1.8p23F)); };
-  Vector<u32, Count / 4> codes;
-  FOVEAL_UNROLL
-  for (int i = 0; i < Count; i += 4) {
-    codes[i / 4] = pack_low_bytes(code(i), code(i + 1), code(i + 2), code(i + 3));
+/// Channels of Q or of centred K, each four mixed by a Hadamard matrix. Dot products only change by
+/// the factor kMixedProductGain, but a lone large channel, which would set the INT8 step for all
+/// the others, is halved relative to them.
+template <int Count>
+struct Mixed {
+  float values[Count];
+
+  template <Element E>
+  static FOVEAL_DEVICE Mixed of(const Channels<E, Count>& token, const float (&centre)[Count]) {
+    // Quartering first keeps the sums within range.
+    const auto quarter = [&](int c) { return fmaf(token[c], 0.25F, -0.25F * centre[c]); };
+    Mixed mixed;
+    FOVEAL_UNROLL
+    for (int c = 0; c < Count; c += 4) {
+      FOVEAL_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const float sign = odd == 0 ? 1 : -1;
+        const float left = quarter(c) + sign * quarter(c + 1);
+        const float right = quarter(c + 2) + sign * quarter(c + 3);
+        mixed.values[c + odd] = left + right;
+        mixed.values[c + odd + 2] = left - right;
+      }
+    }
+    return mixed;
   }
-  return codes;
-}
+
+  /// The largest magnitude, or NaN.
+  FOVEAL_DEVICE float reach() const {
+    float largest = fabsf(values[0]);
+    FOVEAL_UNROLL
+    for (int c = 1; c < Count; ++c) largest = ptx::max_or_nan(largest, fabsf(values[c]));
+    return largest;
+  }
+
+  /// `inverse` must bring every value within ±127.
+  FOVEAL_DEVICE Vector<u32, Count / 4> int8_codes(float inverse) const {
+    // Adding 1.5 * 2^23 rounds to nearest-even, and leaves the integer in the low bits.
+    const auto code = [&](int c) { return __float_as_uint(fmaf(values[c], inverse, 0x1.8p23F)); };
+    Vector<u32, Count / 4> codes;
+    FOVEAL_UNROLL
+    for (int c = 0; c < Count; c += 4) {
+      codes[c / 4] = pack_low_bytes(code(c), code(c + 1), code(c + 2), code(c + 3));
+    }
+    return codes;
+  }
+};
+
+/// q · k over the product of their mixed forms.
+inline constexpr float kMixedProductGain = 4;
 
 }  // namespace foveal::cuda

@@ -24,6 +24,8 @@ std::vector<Program> all_programs() {
   for (const Precision precision : kFastestFirst) {
     std::ranges::move(HopperForwardKernel(precision).programs(), std::back_inserter(all));
   }
+  std::ranges::sort(all, {}, &Program::source);
+  all.erase(std::ranges::unique(all, {}, &Program::source).begin(), all.end());
   return all;
 }
 

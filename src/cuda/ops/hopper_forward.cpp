@@ -1,8 +1,10 @@
 #include "cuda/ops/hopper_forward.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/problem.hpp"
+#include "cuda/ops/hopper_cost.hpp"
 #include "cuda/ops/hopper_launcher.hpp"
 #include "cuda/ops/launch_support.hpp"
 
@@ -12,12 +14,16 @@ namespace {
 constexpr std::array kHeadDims{64, 128};
 constexpr int kSharedBytes = 227 * 1024;  // The same on every sm_90.
 
-ForwardConfig config_of(Precision precision, Element element, int head_dim) {
+ForwardConfig config_of(Precision precision, Element element, int head_dim, bool with_lse) {
   constexpr int kMaxStages = 4;
   ForwardConfig config{.element = element,
                        .head_dim = head_dim,
                        .int8_scores = precision != Precision::exact,
                        .fp8_values = precision == Precision::fast,
+                       .unbiased_sums = precision == Precision::fast && with_lse,
+                       // On an H100 turns gain `exact` 10% and `balanced` at head dim 128 8%.
+                       .take_turns = precision == Precision::exact ||
+                                     (precision == Precision::balanced && head_dim == 128),
                        .stages = kMaxStages};
   while (config.shared_bytes() > kSharedBytes) --config.stages;
   return config;
@@ -67,9 +73,16 @@ Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
 }
 
 Refusal HopperForwardKernel::why_slower(const AttentionProblem& problem,
-                                        const DeviceInfo& /*device*/) const {
-  if (precision() == Precision::exact) return std::nullopt;
-  if (problem.query.tokens() < 1024) return refuse("short");
+                                        const DeviceInfo& device) const {
+  const double own = hopper_microseconds(precision(), problem, device);
+  for (const Precision stricter : {Precision::exact, Precision::balanced}) {
+    if (stricter >= precision()) break;
+    if (const double other = hopper_microseconds(stricter, problem, device); other <= own) {
+      return refuse("would take about ", std::llround(own),
+                    " us here with its quantising, where hopper_", name_of(stricter),
+                    " takes about ", std::llround(other));
+    }
+  }
   return std::nullopt;
 }
 
@@ -92,8 +105,9 @@ std::unique_ptr<Launcher> HopperForwardKernel::prepare(const AttentionProblem& p
                                                        const DeviceInfo& device) const {
   // With no keys there is nothing to quantise, and every precision writes the same zeros.
   const Precision arithmetic = mask_of(problem).keys == 0 ? Precision::exact : precision();
-  const ForwardConfig config =
-      config_of(arithmetic, element_of(problem.query.dtype), static_cast<int>(problem.query.dim()));
+  const ForwardConfig config = config_of(arithmetic, element_of(problem.query.dtype),
+                                         static_cast<int>(problem.query.dim()), problem.with_lse);
+  compile_together(programs_of(config));
   return std::make_unique<HopperLauncher>(problem, config, schedule_of(problem, device));
 }
 
@@ -101,8 +115,10 @@ std::vector<Program> HopperForwardKernel::programs() const {
   std::vector<Program> all;
   for (const Element element : {Element::float16, Element::bfloat16}) {
     for (const int head_dim : kHeadDims) {
-      std::ranges::move(programs_of(config_of(precision(), element, head_dim)),
-                        std::back_inserter(all));
+      for (const bool with_lse : {false, true}) {
+        std::ranges::move(programs_of(config_of(precision(), element, head_dim, with_lse)),
+                          std::back_inserter(all));
+      }
     }
   }
   return all;

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "core/environment.hpp"  // EXP
 #include "core/problem.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
@@ -15,12 +14,13 @@ namespace {
 constexpr const char* kTarget = "sm_90a";
 
 Program program_of(const ForwardConfig& config) {
-  return {concat(std::boolalpha, environment("FOVEAL_EXP").value_or(""), "\n",  // EXP
+  return {concat(std::boolalpha,
                  "#include \"cuda/device/hopper/forward.cuh\"\n"
                  "using namespace foveal::cuda;\n"
                  "constexpr ForwardConfig kConfig{.element = ",
                  spelling_of(config.element), ", .head_dim = ", config.head_dim,
                  ", .int8_scores = ", config.int8_scores, ", .fp8_values = ", config.fp8_values,
+                 ", .unbiased_sums = ", config.unbiased_sums, ", .take_turns = ", config.take_turns,
                  ", .stages = ", config.stages,
                  "};\n"
                  "extern \"C\" __global__ void __launch_bounds__(kForwardThreads, 1)\n"

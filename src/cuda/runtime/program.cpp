@@ -1,5 +1,6 @@
 #include "cuda/runtime/program.hpp"
 
+#include <future>
 #include <map>
 #include <mutex>
 
@@ -12,35 +13,49 @@
 namespace foveal::cuda {
 namespace {
 
-/// Loads each program once. Threads wait only for the program that they need.
-LibraryHandle library_of(const Program& program) {
-  struct Entry {
-    std::mutex mutex;
-    std::string cubin;  // The driver may read it again for each device.
-    LibraryHandle library = nullptr;
-  };
-  struct Registry {
-    std::mutex mutex;
-    std::map<std::string, Entry> entries;
-  };
-  static Registry& registry = *new Registry();
-
-  std::unique_lock registry_lock(registry.mutex);
-  Entry& entry = registry.entries[program.target + program.source];
-  registry_lock.unlock();
-
-  const std::scoped_lock lock(entry.mutex);
-  if (entry.library == nullptr) {
-    entry.cubin = cubin_of(program);
-    LibraryHandle library = nullptr;
-    check(driver().cuLibraryLoadData(&library, entry.cubin.data(), nullptr, nullptr, 0, nullptr,
-                                     nullptr, 0),
-          concat("loading a kernel from NVRTC ", Nvrtc::get().version(),
-                 " (the driver must support that major version of CUDA)"));
-    entry.library = library;
+/// A program in this process. Threads wait only for the one that they need.
+class LoadedProgram {
+ public:
+  static LoadedProgram& of(const Program& program) {
+    static std::mutex mutex;
+    static auto& all = *new std::map<std::string, LoadedProgram>();
+    const std::scoped_lock lock(mutex);
+    return all.try_emplace(program.target + program.source, program).first->second;
   }
-  return entry.library;
-}
+
+  explicit LoadedProgram(Program program) : program_(std::move(program)) {}
+
+  bool is_compiled() {
+    const std::scoped_lock lock(mutex_);
+    return !cubin_.empty();
+  }
+
+  /// Makes no driver call, so any thread may do it.
+  void compile() {
+    const std::scoped_lock lock(mutex_);
+    if (cubin_.empty()) cubin_ = cubin_of(program_);
+  }
+
+  LibraryHandle library() {
+    compile();
+    const std::scoped_lock lock(mutex_);
+    if (library_ == nullptr) {
+      LibraryHandle library = nullptr;
+      check(driver().cuLibraryLoadData(&library, cubin_.data(), nullptr, nullptr, 0, nullptr,
+                                       nullptr, 0),
+            concat("loading a kernel from NVRTC ", Nvrtc::get().version(),
+                   " (the driver must support that major version of CUDA)"));
+      library_ = library;
+    }
+    return library_;
+  }
+
+ private:
+  Program program_;
+  std::mutex mutex_;
+  std::string cubin_;  // The driver may read it again for each device.
+  LibraryHandle library_ = nullptr;
+};
 
 }  // namespace
 
@@ -56,12 +71,22 @@ std::string cubin_of(const Program& program) {
   return cubin;
 }
 
+void compile_together(const std::vector<Program>& programs) {
+  std::vector<std::future<void>> jobs;
+  for (const Program& program : programs) {
+    LoadedProgram& loaded = LoadedProgram::of(program);
+    if (!loaded.is_compiled()) jobs.push_back(std::async(&LoadedProgram::compile, &loaded));
+  }
+  for (std::future<void>& job : jobs) job.get();
+}
+
 Function::Function(const Program& program, const char* entry, int device_index, int threads,
                    size_t shared_bytes)
     : threads_(threads), shared_bytes_(static_cast<unsigned>(shared_bytes)) {
   const ContextScope context(device_index);
   KernelHandle kernel = nullptr;
-  check(driver().cuLibraryGetKernel(&kernel, library_of(program), entry), "finding a kernel");
+  check(driver().cuLibraryGetKernel(&kernel, LoadedProgram::of(program).library(), entry),
+        "finding a kernel");
   check(driver().cuKernelGetFunction(&handle_, kernel), "loading a kernel onto the GPU");
   check(driver().cuFuncSetAttribute(handle_, FunctionAttribute::max_dynamic_shared_size_bytes,
                                     static_cast<int>(shared_bytes)),

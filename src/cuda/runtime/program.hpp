@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "cuda/runtime/driver.hpp"
 
@@ -15,6 +16,9 @@ struct Program {
 
 /// The program's machine code, from the disk cache or else from NVRTC. Needs no GPU.
 [[nodiscard]] std::string cubin_of(const Program& program);
+
+/// Compiles side by side those of the programs that this process has not compiled yet.
+void compile_together(const std::vector<Program>& programs);
 
 /// An entry point of a program, loaded on one device for the life of the process.
 class Function {

@@ -2,12 +2,13 @@
 //
 // A block stays on its multiprocessor and takes 192 queries at a time. One producer thread streams
 // tiles of K and V into shared memory. Three consumer warpgroups of 64 queries each read the same
-// tiles; they drift apart by themselves, so one's softmax overlaps the others' products.
+// tiles, out of step, so that one's softmax overlaps the others' products.
 #pragma once
 
 #include "cuda/device/hopper/fp8_values.cuh"
 #include "cuda/device/hopper/ring.cuh"
 #include "cuda/device/hopper/score_product.cuh"
+#include "cuda/device/hopper/turns.cuh"
 #include "cuda/device/hopper/wide_values.cuh"
 
 namespace foveal::cuda {
@@ -40,6 +41,7 @@ class HopperForward {
  private:
   using ScoreProduct = Select<Config.int8_scores, Int8Scores<Config>, WideScores<Config>>;
   using ValueProduct = Select<Config.fp8_values, Fp8Values<Config>, WideValues<Config>>;
+  using SoftmaxTurns = Turns<Config.take_turns>;
   using Cursor = RingCursor<Config.stages>;
 
   static constexpr int kProducerRegisters = 32;
@@ -85,6 +87,7 @@ class HopperForward {
 
   static FOVEAL_DEVICE void consume(const ForwardParams& params, Shared& shared, int consumer) {
     Cursor cursor;
+    const SoftmaxTurns turns(consumer);
     QueryBlock block = block_of(params, 0);
     QueryChunks<Config> query;
     query.fetch(params, rows_of(block, consumer));
@@ -92,6 +95,8 @@ class HopperForward {
     for (int round = 1;; ++round) {
       const Rows rows = rows_of(block, consumer);
       const ScoreProduct qk(shared.qk, consumer, params, rows, query);
+      const bool more = has_block(params, round);
+      if (more) query.prefetch(params, rows_of(block_of(params, round), consumer));
       ptx::fence_async_proxy();
       ptx::sync_threads(1 + consumer, kWarpgroupThreads);
       ValueProduct pv(shared.pv);
@@ -106,9 +111,12 @@ class HopperForward {
           const int query = rows.query(0);
           scores.keep_first({mask.key_end(query), mask.key_end(query + 8)});
         }
-        auto weights = pv.template weigh<edge.kValue>(scores, tile);
+        // Early, since its branch would part the exponentials from the work that hides them.
         shared.value_ring.wait(cursor);
-        pv.accumulate(weights, cursor.stage());
+        turns.await();
+        const auto observed = pv.template observe<edge.kValue>(scores, tile);
+        turns.pass_on();
+        pv.accumulate(pv.template weigh<edge.kValue>(observed), cursor.stage(), tile);
         shared.value_ring.release(cursor);
         cursor.advance();
       };
@@ -121,12 +129,11 @@ class HopperForward {
 #pragma unroll 1
       for (const int end = tiles().end; tile < end; ++tile) attend(tile, Flag<true>{});
 #pragma unroll 1
-      for (; tile < tiles_loaded(params, block); ++tile) pass_over(shared, cursor);
+      for (; tile < tiles_loaded(params, block); ++tile) pass_over(shared, turns, cursor);
 
       const RowResults<Config> results = pv.finish(params, rows);
 
       // The next queries travel while this output is stored.
-      const bool more = has_block(params, round);
       if (more) block = block_of(params, round);
       query.fetch(params, more ? rows_of(block, consumer) : Rows{0, params.mask.queries});
       store_output(params, rows, results);
@@ -136,11 +143,13 @@ class HopperForward {
   }
 
   /// For a tile that only other consumers need.
-  static FOVEAL_DEVICE void pass_over(Shared& shared, Cursor& cursor) {
+  static FOVEAL_DEVICE void pass_over(Shared& shared, SoftmaxTurns turns, Cursor& cursor) {
     shared.key_ring.wait(cursor);
     shared.key_ring.release(cursor);
     shared.value_ring.wait(cursor);
     shared.value_ring.release(cursor);
+    turns.await();
+    turns.pass_on();
     cursor.advance();
   }
 

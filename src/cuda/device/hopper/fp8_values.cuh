@@ -4,57 +4,9 @@
 #include "cuda/device/hopper/panels.cuh"
 #include "cuda/device/hopper/rows.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
+#include "cuda/device/weight_codes.cuh"
 
-#ifndef EXP_STRETCH
-#define EXP_STRETCH 16
-#endif
 namespace foveal::cuda {
-
-/// Turns integer scores into the E4M3 bytes of their weights, with no exp2 and no conversion: the
-/// byte of a weight is 8 * log2(weight) plus a constant, to within rounding.
-///
-/// The arithmetic is done on subnormal floats, whose bits are small integers. One saturating
-/// multiply-add then scales, rounds and clamps: a negative integer reads as NaN or as a negative
-/// float, and either gives 0.
-class WeightCoder {
- public:
-  /// The byte of the reference score. Its mantissa, 1.75, is the one at which the linear steps of
-  /// E4M3 exceed true powers of 2^(1/8) by their average, so a dominant key gets no extra weight.
-  static constexpr float kTopCode = 110;
-  static constexpr float kTopLog2 = 6.807355F;  // log2(112), the value of that byte.
-  /// How far a score may exceed the reference: 16 codes more is 126, and 127 is NaN.
-  static constexpr float kHeadroom = 1.9F;
-
-  /// `peak` is the largest of the raw scores, and lies `rise` above the reference, in log2 units.
-  FOVEAL_DEVICE WeightCoder(int peak, float rise, float scale) : slope_(8 * scale) {
-    // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
-    const float reach = __fmul_rz(
-        __saturatef(fmaf(rise, 8 * 0x1p-23F, kTopCode * 0x1p-23F) * ptx::reciprocal(slope_)),
-        0x1p23F * kOne);
-    shift_ = __float_as_int(reach) - peak;
-    // What that distance leaves of the peak's code: 0, unless scores are nearly flat or very steep.
-    offset_ = fmaf(reach, -slope_, fmaf(rise, 8 * kOne, kTopCode * kOne));
-  }
-
-  FOVEAL_DEVICE u32 operator()(int a, int b, int c, int d) const {
-#if EXP_PACK == 1
-    return ptx::pack_saturated_bytes(code(a), code(b), code(c), code(d));
-#else
-    return pack_low_bytes(code(a), code(b), code(c), code(d));
-#endif
-  }
-
- private:
-  static constexpr float kOne = 0x1p-149F;  // The float whose bits are the integer 1.
-
-  FOVEAL_DEVICE int code(int score) const {
-    return __float_as_int(ptx::fma_saturated(__int_as_float(score + shift_), slope_, offset_));
-  }
-
-  float slope_;
-  int shift_;
-  float offset_;
-};
 
 /// The tensor cores sum a stretch of tiles in their short accumulator, against the stretch's own
 /// maximum. Each stretch is then flushed into true FP32 totals in shared memory.
@@ -84,6 +36,11 @@ class Fp8Values {
     }
   };
 
+  struct Observed {
+    Scores<int> scores;
+    RowLevels levels[2];
+  };
+
   struct Weights {
     u32 words[kTileKeys / 8];
   };
@@ -102,12 +59,14 @@ class Fp8Values {
     for (auto& totals : shared_.totals) totals[thread] = {};
   }
 
+  /// Makes room for the tile's largest scores.
   template <bool Edge>
-  FOVEAL_DEVICE Weights weigh(const Scores<int>& scores, int tile) {
+  FOVEAL_DEVICE Observed observe(const Scores<int>& scores, int tile) {
     int peaks[2] = {scores.peak(0), scores.peak(1)};
-    // Not fused with the subtraction: the reference must cancel its own score exactly.
+    // Not fused with the subtraction, so that a reference cancels its own score however large; and
+    // rounded down, so that a coder which does fuse the two cannot lose that score's weight.
     const auto top = [&](int row) {
-      return __fmul_rn(scores.to_float<Edge>(peaks[row]), scores.scale[row]);
+      return __fmul_rd(scores.to_float<Edge>(peaks[row]), scores.scale[row]);
     };
     float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
     const bool stretch_full = tile % kStretchTiles == 0;
@@ -117,21 +76,28 @@ class Fp8Values {
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) rises[row] = top(row) - mass_.references[row];
     }
+    const auto levels = [&](int row) -> RowLevels {
+      return {peaks[row], scores.scale[row], mass_.references[row], rises[row]};
+    };
+    return {scores, {levels(0), levels(1)}};
+  }
 
+  template <bool Edge>
+  FOVEAL_DEVICE Weights weigh(const Observed& observed) const {
     Weights weights;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const WeightCoder coder(peaks[row], rises[row], scores.scale[row]);
+      const Coder coder(observed.levels[row]);
       FOVEAL_UNROLL
       for (int run = 0; run < kTileKeys / 16; ++run) {
-        const int* raw = scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
-        weights.words[2 * run + row] = coder(raw[0], raw[1], raw[4], raw[5]);
+        const int* raw = observed.scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
+        weights.words[2 * run + row] = coder.template pack<Edge>(raw[0], raw[1], raw[4], raw[5]);
       }
     }
     return weights;
   }
 
-  FOVEAL_DEVICE void accumulate(Weights& weights, int stage) {
+  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*tile*/) {
     const auto values = ptx::Descriptor::of<kTileKeys>(shared_.values, stage);
     ptx::pin(weights.words);
     ptx::pin(stretch_);
@@ -152,12 +118,28 @@ class Fp8Values {
   }
 
   FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams& params, Rows rows) {
+    // A thread needs more channel maps than it has registers for. So the warp fetches each once,
+    // and shares them through its slots of the totals when those have been read.
+    using TwoMaps = Vector<ChannelMap, 2>;
+    constexpr int kFetches = Config.head_dim / 64;
+    const u32 thread = thread_index();
+    const ChannelMap* channels =
+        params.quantized_values.channels + i64(params.key_head_of(rows.head)) * Config.head_dim;
+    TwoMaps fetched[kFetches];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kFetches; ++i)
+      fetched[i] = load<TwoMaps>(channels + 64 * i + thread % 32 * 2);
+
     const Mass mass =
         merge(mass_, [&](int group, const Vector<float, 4>& total, Vector<float, 4>&) {
           FOVEAL_UNROLL
           for (int i = 0; i < 4; ++i) stretch_[4 * group + i] = total[i];
         });
-    __syncwarp();  // Keeps ptxas from starting the loads below while the totals need the registers.
+    __syncwarp();
+    FOVEAL_UNROLL
+    for (int i = 0; i < kFetches; ++i) store(&shared_.totals[i][thread], fetched[i]);
+    __syncwarp();
+
     RowResults<Config> results;
     float inverses[2];
     FOVEAL_UNROLL
@@ -165,14 +147,12 @@ class Fp8Values {
       // A NaN in Q or K makes a NaN scale, and so weights of 0: 0 / 0 brings the NaN back.
       const float sum = mass.sums[row] > 0 ? mass.sums[row] : __int_as_float(0x7FC00000);
       inverses[row] = ptx::reciprocal(sum);
-      results.log2_sums[row] = mass.references[row] + (__log2f(sum) - WeightCoder::kTopLog2);
+      results.log2_sums[row] = mass.references[row] + (__log2f(sum) - Coder::kTopLog2);
     }
-    const ChannelMap* channels = params.quantized_values.channels +
-                                 i64(params.key_head_of(rows.head)) * Config.head_dim +
-                                 first_column();
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
-      const auto maps = load<Vector<ChannelMap, 2>>(channels + 8 * group);
+      const auto maps =
+          load<TwoMaps>(&shared_.totals[group / 8][thread / 32 * 32 + thread % 4 + group % 8 * 4]);
       const auto output = [&](int i) {
         return fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale, maps[i % 2].offset);
       };
@@ -185,23 +165,28 @@ class Fp8Values {
   }
 
  private:
+  using Coder = Select<Config.unbiased_sums, NearestCoder, DirectCoder>;
+
   /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.
-  static constexpr int kStretchTiles = EXP_STRETCH;
+  static constexpr int kStretchTiles = 16;
   /// Weights vanish 13.7 below the reference. A tile whose best key is this far below starts a new
   /// stretch, so that the long tail behind a dominant key keeps its mass.
   static constexpr float kFaint = 8;
 
   /// Whether the rise is outside [-kFaint, kHeadroom].
   static FOVEAL_DEVICE bool out_of_range(float rise) {
-    constexpr float kHalfWidth = (WeightCoder::kHeadroom + kFaint) / 2;
+    constexpr float kHalfWidth = (Coder::kHeadroom + kFaint) / 2;
     return fabsf(rise + (kFaint - kHalfWidth)) > kHalfWidth;
   }
 
   /// Flushes and moves the references, as far as this tile needs. The whole warp comes here.
   FOVEAL_DEVICE void adapt(const float (&thread_tops)[2], bool stretch_full) {
+    const float rises[2] = {thread_tops[0] - mass_.references[0],
+                            thread_tops[1] - mass_.references[1]};
+    const bool faint = any_quad(rises[0] < -kFaint) | any_quad(rises[1] < -kFaint);
+    if (!(faint | stretch_full | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return;
+
     const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
-    const float rises[2] = {tops[0] - mass_.references[0], tops[1] - mass_.references[1]};
-    const bool faint = any_lane(fminf(rises[0], rises[1]) < -kFaint);
     if (faint || stretch_full) {
       const Mass flushed = mass_;
       FOVEAL_UNROLL
@@ -214,11 +199,11 @@ class Fp8Values {
         FOVEAL_UNROLL
         for (int i = 4 * group; i < 4 * group + 4; ++i) clear(stretch_[i]);
       });
-    } else if (any_lane(fmaxf(rises[0], rises[1]) > WeightCoder::kHeadroom)) {
+    } else {
       float factors[2];
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
-        factors[row] = ptx::exp2(-fmaxf(rises[row], 0));
+        factors[row] = ptx::exp2(fminf(mass_.references[row] - tops[row], 0));
         mass_.references[row] = fmaxf(tops[row], mass_.references[row]);
         mass_.sums[row] *= factors[row];
       }

@@ -20,9 +20,11 @@ inline constexpr int kPanelRowBytes = 128;
 struct ForwardConfig {
   Element element;
   int head_dim;
-  bool int8_scores;  ///< Otherwise Q·K is taken in the input type.
-  bool fp8_values;   ///< Otherwise P·V is.
-  int stages;        ///< Tiles of K, and of V, in shared memory.
+  bool int8_scores;    ///< Otherwise Q·K is taken in the input type.
+  bool fp8_values;     ///< Otherwise P·V is.
+  bool unbiased_sums;  ///< With FP8 values: slower weights, whose sums make a log-sum-exp.
+  bool take_turns;     ///< Whether the consumers are kept out of step by barriers.
+  int stages;          ///< Tiles of K, and of V, in shared memory.
 
   [[nodiscard]] FOVEAL_INLINE constexpr int key_row_bytes() const {
     return head_dim * (int8_scores ? 1 : 2);
@@ -34,7 +36,7 @@ struct ForwardConfig {
   /// The kernel checks this against the structure that it lays out.
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
     constexpr int kBarriersAndScales = 2048;
-    const int total_row_bytes = fp8_values ? 4 * head_dim + 32 : 0;
+    const int total_row_bytes = fp8_values ? 4 * head_dim + 32 : 2 * head_dim;
     return kBlockQueries * (key_row_bytes() + total_row_bytes) +
            stages * (kTileKeys * key_row_bytes() + value_stage_bytes()) + kBarriersAndScales;
   }

@@ -3,6 +3,7 @@
 
 #include "cuda/device/fragment.cuh"
 #include "cuda/device/hopper/params.hpp"
+#include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/quantize.cuh"
 
 namespace foveal::cuda {
@@ -32,6 +33,16 @@ struct QueryChunks {
   Chunk chunks[2][kCount];
 
   static FOVEAL_DEVICE int first_channel(int chunk) { return 32 * chunk + 8 * (lane_index() % 4); }
+
+  /// Starts the rows towards the L2 cache, so that a later fetch() does not wait for memory.
+  static FOVEAL_DEVICE void prefetch(const ForwardParams& params, Rows rows) {
+    const u32 thread = thread_index() % kWarpgroupThreads;
+    const int query = rows.first_query + thread / 2;
+    if (query < params.mask.queries) {
+      ptx::prefetch(params.query.head_start(rows.head) + query * params.query.token_stride_bytes +
+                    thread % 2 * Config.head_dim);
+    }
+  }
 
   /// Rows past the end are zero. A warp reads only the rows that it will write, so the output may
   /// be Q itself.

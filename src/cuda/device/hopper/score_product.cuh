@@ -102,16 +102,23 @@ class Int8Scores {
     const int first_row = Rows::in_warpgroup(0), first_byte = query.first_channel(0);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const Quantum quantum(reach_of(query.chunks[row]), kInt8Max);
+      Mixed<8> mixed[QueryChunks<Config>::kCount];
+      float reach = 0;
+      FOVEAL_UNROLL
+      for (int i = 0; i < query.kCount; ++i) {
+        mixed[i] = Mixed<8>::of(query.chunks[row][i], {});
+        reach = ptx::max_or_nan(reach, mixed[i].reach());
+      }
+      const Quantum quantum(quad_reduce(reach, ptx::max_or_nan), kInt8Max);
       if (lane_index() % 4 == 0) {
-        shared.query_scales[thread_index() / 4][row] = quantum.step * params.scale_log2;
+        shared.query_scales[thread_index() / 4][row] =
+            quantum.step * kMixedProductGain * params.scale_log2;
       }
       FOVEAL_UNROLL
       for (int i = 0; i < query.kCount; ++i) {
         store(shared.queries[consumer] + 8 * row * Config.head_dim +
                   swizzled<Config.head_dim>(first_row, first_byte + 32 * i),
-              int8_codes<8>(quantum.inverse * params.scale_sign,
-                            [&](int c) { return query.chunks[row][i][c]; }));
+              mixed[i].int8_codes(quantum.inverse * params.scale_sign));
       }
     }
     if (params.lse) park_mean_scores(params, rows, query);
@@ -140,21 +147,6 @@ class Int8Scores {
   static FOVEAL_DEVICE void store_lse(float* address, float lse) { *address += lse; }
 
  private:
-  using Chunk = typename QueryChunks<Config>::Chunk;
-
-  /// The largest magnitude in the quad's row, or NaN.
-  static FOVEAL_DEVICE float reach_of(const Chunk (&chunks)[QueryChunks<Config>::kCount]) {
-    Channels<Config.element, 2> largest{};
-    FOVEAL_UNROLL
-    for (const Chunk& chunk : chunks) {
-      FOVEAL_UNROLL
-      for (const u32 pair : chunk.pairs.items) {
-        largest.pairs[0] = ptx::max_pair<Config.element>(largest.pairs[0], pair & 0x7FFF7FFF);
-      }
-    }
-    return quad_reduce(ptx::max_or_nan(largest[0], largest[1]), ptx::max_or_nan);
-  }
-
   /// Centring K took scale * q · mean from every score of a row. That waits in the row's
   /// log-sum-exp until store_lse(), since the main loop has no register to spare.
   static FOVEAL_DEVICE void park_mean_scores(const ForwardParams& params, Rows rows,

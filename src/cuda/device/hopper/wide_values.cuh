@@ -16,6 +16,7 @@ class WideValues {
 
   struct alignas(1024) Shared {
     u8 values[Config.stages][kLoadBytes];
+    Vector<u32, 4> banked[Config.head_dim / 16][kConsumers * kWarpgroupThreads];  // BF16 pairs.
 
     FOVEAL_DEVICE void initialize() {}
   };
@@ -31,8 +32,9 @@ class WideValues {
 
   FOVEAL_DEVICE explicit WideValues(Shared& shared) : shared_(shared) {}
 
+  /// Makes room for the tile's largest scores.
   template <bool Edge, class Raw>
-  FOVEAL_DEVICE Weights weigh(const Scores<Raw>& given, int /*tile*/) {
+  FOVEAL_DEVICE Scores<float> observe(const Scores<Raw>& given, int /*tile*/) {
     Scores<float> scores{.scale = {given.scale[0], given.scale[1]}};
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
@@ -47,7 +49,11 @@ class WideValues {
       raise_bases(tops);
       if (any_lane(is_huge(0) | is_huge(1))) round_huge_rows(scores);
     }
+    return scores;
+  }
 
+  template <bool Edge>
+  FOVEAL_DEVICE Weights weigh(const Scores<float>& scores) {
     Weights weights;
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; i += 2) {
@@ -60,7 +66,7 @@ class WideValues {
     return weights;
   }
 
-  FOVEAL_DEVICE void accumulate(Weights& weights, int stage) {
+  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int tile) {
     const auto values = ptx::Descriptor::of<kPanelRowBytes>(shared_.values, stage, kPanelBytes);
     ptx::pin(weights.pairs);
     ptx::pin(output_);
@@ -73,9 +79,11 @@ class WideValues {
     ptx::wgmma_finish();
     ptx::pin(output_);
     ptx::pin(weights.pairs);
+    if (tile % kBankTiles == kBankTiles - 1) bank();
   }
 
   FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows) {
+    withdraw();
     RowResults<Config> results;
     float inverses[2];
     FOVEAL_UNROLL
@@ -94,6 +102,7 @@ class WideValues {
 
  private:
   static constexpr int kOutputs = Config.head_dim / 2;
+  static constexpr int kBankTiles = 64;
   /// A new maximum gets the weight 2^kTopExponent. In float16 that keeps a long faint tail out of
   /// the subnormals; bfloat16 has range below, and needs it above, for large values.
   static constexpr float kTopExponent = Config.element == Element::float16 ? 7 : -8;
@@ -115,6 +124,7 @@ class WideValues {
       factors[row] = ptx::exp2(bases_[row] - base);
       bases_[row] = base;
       sums_[row] *= factors[row];
+      bank_factors_[row] *= factors[row];
     }
     scale_rows<kOutputs>(output_, factors);
   }
@@ -130,7 +140,42 @@ class WideValues {
     scale_rows<Scores<float>::kCount>(scores.raw, factors);
   }
 
+  /// Moves the leading bits of the output to shared memory, without error. The tensor cores
+  /// truncate each addition relative to the accumulator, which over 130,000 keys shrinks it by
+  /// 0.08%.
+  FOVEAL_DEVICE void bank() {
+    withdraw();
+    const u32 thread = thread_index();
+    FOVEAL_UNROLL
+    for (int group = 0; group < kOutputs / 8; ++group) {
+      Vector<u32, 4> pairs;
+      FOVEAL_UNROLL
+      for (int i = 8 * group; i < 8 * group + 8; i += 2) {
+        u32& pair = pairs[i / 2 % 4];
+        pair = ptx::pack_pair<Element::bfloat16>(output_[i], output_[i + 1]);
+        output_[i] -= ptx::unpack_pair<Element::bfloat16>(pair, 0);
+        output_[i + 1] -= ptx::unpack_pair<Element::bfloat16>(pair, 1);
+      }
+      shared_.banked[group][thread] = pairs;
+    }
+    bank_factors_[0] = bank_factors_[1] = 1;
+  }
+
+  FOVEAL_DEVICE void withdraw() {
+    if (bank_factors_[0] + bank_factors_[1] == 0) return;
+    const u32 thread = thread_index();
+    FOVEAL_UNROLL
+    for (int group = 0; group < kOutputs / 8; ++group) {
+      const Channels<Element::bfloat16, 8> banked{shared_.banked[group][thread]};
+      FOVEAL_UNROLL
+      for (int i = 8 * group; i < 8 * group + 8; ++i) {
+        output_[i] = fmaf(banked[i % 8], bank_factors_[row_of(i)], output_[i]);
+      }
+    }
+  }
+
   Shared& shared_;
+  float bank_factors_[2] = {};  // The rescaling since bank(); 0 while nothing is banked.
   float output_[kOutputs] = {};
   float bases_[2] = {-kFloatMax, -kFloatMax};  // Finite, so that a hidden score weighs 0, not NaN.
   float sums_[2] = {};                         // Of this thread's keys only.

@@ -28,13 +28,12 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
     for (int i = 0; i < Work::kKeys; ++i) {
       tokens[i] = span.token(tile * kTileKeys + key_of(i), first_channel);
     }
-    ChannelRange range(tokens[0]);
-    FOVEAL_UNROLL
-    for (int i = 1; i < Work::kKeys; ++i) range.include(tokens[i]);
+    Mixed<Work::kChannels> keys[Work::kKeys];
     float reach = 0;
     FOVEAL_UNROLL
-    for (int c = 0; c < Work::kChannels; ++c) {
-      reach = ptx::max_or_nan(reach, reach_from(means[c], range.low[c], range.high[c]));
+    for (int i = 0; i < Work::kKeys; ++i) {
+      keys[i] = Mixed<Work::kChannels>::of(tokens[i], means);
+      reach = ptx::max_or_nan(reach, keys[i].reach());
     }
     // As unsigned integers, magnitudes keep their order and NaN is the largest.
     const Quantum quantum(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(reach))),
@@ -47,14 +46,14 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i) {
       store(codes + swizzled<Config.head_dim>(key_of(i), first_channel),
-            int8_codes<Work::kChannels>(quantum.inverse,
-                                        [&](int c) { return tokens[i][c] - means[c]; }));
+            keys[i].int8_codes(quantum.inverse));
     }
   }
 }
 
 FOVEAL_DEVICE Quantum value_quantum(const ChannelSummary& channel) {
-  return {reach_from(channel.share_of_mean, channel.low, channel.high), kE4m3Max};
+  const float mean = channel.share_of_mean;
+  return {ptx::max_or_nan(fabsf(channel.high - mean), fabsf(mean - channel.low)), kE4m3Max};
 }
 
 /// Run by every block of V; the last of a head to finish writes its channel maps.
@@ -108,15 +107,14 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
         span.params.quantized_values.codes + span.tile_in_batch(tile) * Work::kTileCodeBytes;
     FOVEAL_UNROLL
     for (int c = 0; c < Work::kChannels; ++c) {
-      const auto two_codes = [&](int i) -> u32 {
-        return ptx::pack_e4m3((tokens[i][c] - means[c]) * inverses[c],
-                              (tokens[i + 1][c] - means[c]) * inverses[c]);
-      };
+      const auto scaled = [&](int i) { return (tokens[i][c] - means[c]) * inverses[c]; };
       Vector<u32, 4> chunk;
       u32 sums = 0;  // Eight codes each: float16 holds that, with errors far below a code's own.
       FOVEAL_UNROLL
       for (int word = 0; word < 4; ++word) {
-        chunk[word] = (two_codes(4 * word) | two_codes(4 * word + 2) << 16) & real_bytes[word];
+        const int i = 4 * word;
+        chunk[word] = real_bytes[word] &
+                      ptx::pack_e4m3(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
         sums = ptx::add_pair<Element::float16>(sums, ptx::unpack_e4m3(u16(chunk[word])));
         sums = ptx::add_pair<Element::float16>(sums, ptx::unpack_e4m3(u16(chunk[word] >> 16)));
       }

@@ -5,6 +5,22 @@
 
 namespace foveal::cuda {
 
+/// The extremes of each channel over some tokens. A NaN becomes both.
+template <Element E, int Count>
+struct ChannelRange {
+  Channels<E, Count> low, high;
+
+  FOVEAL_DEVICE explicit ChannelRange(const Channels<E, Count>& first) : low(first), high(first) {}
+
+  FOVEAL_DEVICE void include(const Channels<E, Count>& token) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count / 2; ++i) {
+      low.pairs[i] = ptx::min_pair<E>(low.pairs[i], token.pairs[i]);
+      high.pairs[i] = ptx::max_pair<E>(high.pairs[i], token.pairs[i]);
+    }
+  }
+};
+
 template <PrepareConfig Config>
 FOVEAL_DEVICE void summarize(const PrepareParams& params) {
   using Work = Span<Config>;

@@ -5,6 +5,11 @@
 
 namespace foveal::cuda::ptx {
 
+/// Asks for the address's line in the L2 cache. Nothing waits for it.
+FOVEAL_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 FOVEAL_DEVICE void copy_bytes(u32 destination, const void* source, int bytes, u32 barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

@@ -68,9 +68,15 @@ FOVEAL_PAIR_OPERATION(add_pair, "add")
 FOVEAL_PAIR_OPERATION(multiply_pair, "mul")
 #undef FOVEAL_PAIR_OPERATION
 
-FOVEAL_DEVICE u16 pack_e4m3(float first, float second) {
-  u16 codes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+/// The first in the low byte. Values beyond ±448 saturate.
+FOVEAL_DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 codes;
+  asm("{ .reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
   return codes;
 }
 

@@ -38,6 +38,11 @@ FOVEAL_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// Counts towards a sync_threads() of other threads, without waiting.
+FOVEAL_DEVICE void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 /// Shows this thread's shared-memory writes to the tensor cores and the copy engine.
 FOVEAL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

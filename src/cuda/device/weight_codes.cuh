@@ -1,0 +1,84 @@
+// Two ways from a row's integer scores to the E4M3 bytes of its softmax weights. A coder is made
+// for each row and tile; its call packs four weights, the first in the low byte.
+#pragma once
+
+#include "cuda/device/fragment.cuh"
+#include "cuda/device/quantize.cuh"
+
+namespace foveal::cuda {
+
+/// A thread's view of one row in one tile. All but `peak` are in units of log2.
+struct RowLevels {
+  int peak;         ///< The largest raw score.
+  float scale;      ///< Of one raw unit.
+  float reference;  ///< The score that gets the weight 2^kTopLog2.
+  float rise;       ///< Of the peak above the reference; at most kHeadroom.
+};
+
+/// Writes the byte directly, as 8 * log2(weight) plus a constant: no exp2 and no conversion. E4M3
+/// is linear between powers of two, so this errs by up to 4% even on average over similar scores.
+/// That cancels in the output, but would not in a log-sum-exp.
+///
+/// The arithmetic is done on subnormal floats, whose bits are small integers. One saturating
+/// multiply-add then scales, rounds and clamps: a negative integer reads as NaN or as a negative
+/// float, and either gives 0.
+class DirectCoder {
+ public:
+  static constexpr float kTopLog2 = 6.807355F;  // log2(112), the value of kTopCode.
+  static constexpr float kHeadroom = 1.9F;      // 16 codes more is 126, and 127 is NaN.
+
+  FOVEAL_DEVICE explicit DirectCoder(const RowLevels& row) : slope_(8 * row.scale) {
+    // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
+    const float share = fmaf(row.rise, 8 * 0x1p-23F, kTopCode * 0x1p-23F) * ptx::reciprocal(slope_);
+    const float reach = __fmul_rz(__saturatef(share), 0x1p23F * kOne);
+    shift_ = __float_as_int(reach) - row.peak;
+    // What that distance leaves of the peak's code: 0, unless scores are nearly flat or very steep.
+    offset_ = fmaf(reach, -slope_, fmaf(row.rise, 8 * kOne, kTopCode * kOne));
+  }
+
+  template <bool Edge>
+  FOVEAL_DEVICE u32 pack(int a, int b, int c, int d) const {
+    return ptx::pack_saturated_bytes(code(a), code(b), code(c), code(d));
+  }
+
+ private:
+  /// At this mantissa, 1.75, E4M3 exceeds a true power of 2^(1/8) by just its average, so the key
+  /// that sets the reference gets neither more nor less than its share.
+  static constexpr float kTopCode = 110;
+  static constexpr float kOne = 0x1p-149F;  // The float whose bits are the integer 1.
+
+  FOVEAL_DEVICE int code(int score) const {
+    // The factor is 1, but only at run time. That moves the addition from the integer unit, which
+    // maxima and packing keep busy, to the multiplier: 4% faster on an H100.
+    const int distance = score * int(blockDim.y) + shift_;
+    return __float_as_int(ptx::fma_saturated(__int_as_float(distance), slope_, offset_));
+  }
+
+  float slope_;
+  int shift_;
+  float offset_;
+};
+
+/// Rounds the true weight to the nearest E4M3, which leaves row sums unbiased. Slower.
+class NearestCoder {
+ public:
+  static constexpr float kTopLog2 = 7;
+  static constexpr float kHeadroom = 1.8F;  // Up to 448.
+
+  FOVEAL_DEVICE explicit NearestCoder(const RowLevels& row)
+      : scale_(row.scale), offset_(kTopLog2 - row.reference) {}
+
+  template <bool Edge>
+  FOVEAL_DEVICE u32 pack(int a, int b, int c, int d) const {
+    const auto weight = [&](int score) {
+      return ptx::exp2(fmaf(Scores<int>::to_float<Edge>(score), scale_, offset_));
+    };
+    return ptx::pack_e4m3(weight(a), weight(b), weight(c), weight(d));
+  }
+
+ private:
+  float scale_;
+  float offset_;
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,54 @@
+// The constants were measured on an H100 80GB HBM3 with N(0, 1) inputs.
+#include "cuda/ops/hopper_cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/problem.hpp"
+#include "cuda/device/hopper/params.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+/// Of one multiprocessor, for a full block of queries.
+struct BlockCost {
+  double per_tile;
+  double fixed;  ///< Staging Q and storing the output.
+};
+
+BlockCost block_cost(Precision kernel, const AttentionProblem& problem) {
+  const bool wide = problem.query.dim() > 64;
+  if (kernel == Precision::exact) return wide ? BlockCost{2.05, 3.5} : BlockCost{1.58, 2.2};
+  if (kernel == Precision::balanced) return wide ? BlockCost{1.8, 4.7} : BlockCost{1.7, 3};
+  if (problem.with_lse) return wide ? BlockCost{1.6, 5.8} : BlockCost{1.35, 3.5};
+  return wide ? BlockCost{1.3, 5.2} : BlockCost{1.0, 3.2};
+}
+
+double preparation_microseconds(Precision kernel, const AttentionProblem& problem, int keys) {
+  constexpr double kLaunches = 10;
+  constexpr double kPerByte = 0.9e-6;  // Each is read twice, and written once at half the size.
+  if (kernel == Precision::exact) return 0;
+  const TensorDesc& key = problem.key;
+  const double bytes = static_cast<double>(key.batch() * key.heads() * key.dim()) *
+                       round_up(keys, kTileKeys) * size_of(key.dtype);
+  return kLaunches + kPerByte * bytes * (kernel == Precision::fast ? 2 : 1);
+}
+
+}  // namespace
+
+double hopper_microseconds(Precision kernel, const AttentionProblem& problem,
+                           const DeviceInfo& device) {
+  const Mask mask = mask_of(problem);
+  const int queries = std::max(1, mask.queries);
+  const double blocks = static_cast<double>(problem.query.batch() * problem.query.heads()) *
+                        ceil_div(queries, kBlockQueries);
+  const double tiles_per_block = std::ceil(visible_pairs(mask) / queries / kTileKeys);
+  const double busy_share =
+      std::min(1.0, static_cast<double>(round_up(queries, kWarpgroupQueries)) / kBlockQueries);
+  const BlockCost cost = block_cost(kernel, problem);
+  return std::ceil(blocks / device.multiprocessors) *
+             (cost.fixed + cost.per_tile * tiles_per_block * busy_share) +
+         preparation_microseconds(kernel, problem, mask.keys);
+}
+
+}  // namespace foveal::cuda
