@@ -1,0 +1,81 @@
+// Kernel choice for GPUs that this machine need not have.
+#include "core/planner.hpp"
+
+#include <gtest/gtest.h>
+
+#include "problems.hpp"
+
+namespace foveal {
+namespace {
+
+using testing::IsSubstring;
+
+constexpr Device kGpu{DeviceKind::cuda, 0};
+
+DeviceInfo gpu(int sm) {
+  return {.device = kGpu, .name = "a GPU", .sm = sm, .multiprocessors = 132, .l2_bytes = 50 << 20};
+}
+
+AttentionProblem gpu_problem(std::array<int64_t, 4> shape, Precision precision) {
+  return problem_of(contiguous(shape, DType::bfloat16, kGpu), shape[2], precision);
+}
+
+std::string chosen(const AttentionProblem& problem) {
+  return choose_kernel(problem, gpu(90)).name();
+}
+
+std::string refusal(const AttentionProblem& problem, int sm = 90) {
+  return message_of(ErrorCode::unsupported, [&] { (void)choose_kernel(problem, gpu(sm)); });
+}
+
+TEST(Planner, LongCallsRunTheLoosestKernelAllowed) {
+  for (const Precision precision : {Precision::exact, Precision::balanced, Precision::fast}) {
+    EXPECT_EQ(chosen(gpu_problem({1, 12, 32760, 128}, precision)),
+              concat("hopper_", name_of(precision)));
+  }
+}
+
+TEST(Planner, ShortCallsRunExactAndSayWhy) {
+  const AttentionProblem problem = gpu_problem({16, 16, 1024, 128}, Precision::fast);
+  EXPECT_EQ(chosen(problem), "hopper_exact");
+  EXPECT_PRED_FORMAT2(IsSubstring, "with its quantising",
+                      explain(problem, gpu(90)).others[0].reason);
+}
+
+TEST(Planner, AForcedKernelRunsEvenIfSlowerButNeverBreaksThePromise) {
+  AttentionProblem problem = gpu_problem({1, 1, 8, 64}, Precision::fast);
+  problem.kernel = "hopper_fast";
+  EXPECT_EQ(chosen(problem), "hopper_fast");
+  problem.precision = Precision::balanced;
+  EXPECT_PRED_FORMAT2(IsSubstring, "too coarse", refusal(problem));
+}
+
+TEST(Planner, ARefusalGivesEachKernelsReasonAndAWayOut) {
+  const std::string message = refusal(gpu_problem({2, 32, 4096, 128}, Precision::balanced), 80);
+  for (const char* part : {"q [2, 32, 4096, 128] bfloat16 on cuda:0 (a GPU)",
+                           "hopper_balanced: needs sm_90, but the device is sm_80",
+                           "hopper_exact: needs sm_90", "scaled_dot_product_attention"}) {
+    EXPECT_PRED_FORMAT2(IsSubstring, part, message);
+  }
+}
+
+TEST(Planner, HopperNamesTheTensorThatItCannotRead) {
+  const AttentionProblem good = gpu_problem({1, 2, 64, 64}, Precision::exact);
+  AttentionProblem problem = good;
+  problem.key.alignment_bytes = 4;
+  EXPECT_PRED_FORMAT2(IsSubstring, "k starts on a multiple of 4 bytes", refusal(problem));
+  problem = good;
+  problem.value.strides[2] = 65;
+  EXPECT_PRED_FORMAT2(IsSubstring, "v's axis 2 steps by 130 bytes", refusal(problem));
+  problem = good;
+  problem.query.strides[0] = 1;  // Of an axis with one element, so it does not matter.
+  EXPECT_EQ(chosen(problem), "hopper_exact");
+}
+
+TEST(Planner, HopperRefusesMoreBlocksThanItCanCount) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "2^30 blocks",
+                      refusal(gpu_problem({1 << 20, 1 << 12, 1, 64}, Precision::exact)));
+}
+
+}  // namespace
+}  // namespace foveal

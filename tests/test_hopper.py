@@ -1,0 +1,70 @@
+"""What only the Hopper kernels can get wrong: their accumulators, their schedule, their needs."""
+
+import pytest
+import torch
+
+import foveal
+from foveal._yardstick import error_percent, inputs, reference
+from support.accuracy import assert_same
+from support.kernels import HEAD_DIMS, random_inputs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.kernels(device="cuda")]
+
+NORMAL_BUDGET = {"exact": 0.25, "balanced": 1.4, "fast": 4.0}
+
+
+@pytest.mark.parametrize("causal", [False, "top_left", "bottom_right"])
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_a_multiprocessor_carries_nothing_from_one_block_to_the_next(kernel, dim, causal):
+    """Many more blocks than multiprocessors, each head against the same head run alone."""
+    q, k, v = kernel.inputs(900, 2300, batch=3, heads=40, kv_heads=8, dim=dim)
+    together = kernel(q, k, v, causal=causal)
+    for batch, head in [(0, 0), (1, 17), (2, 39)]:
+        alone = [
+            x[batch, None, index, None] for x, index in ((q, head), (k, head // 5), (v, head // 5))
+        ]
+        assert_same(kernel(*alone, causal=causal)[0, 0], together[batch, head])
+    expected = reference(q, k, v, causal=causal)[0]
+    assert error_percent(together, expected) <= 1.1 * NORMAL_BUDGET[kernel.precision]
+    assert_same(kernel(q, k, v, causal=causal, out=q), together)
+
+
+def test_attended_values_of_one_sign_are_not_truncated_away(kernel):
+    """V averages to zero, but the half that the queries attend to does not."""
+    q, k, v = (x.cuda() for x in inputs("normal", 2, 256, 16896))
+    sign = torch.where(torch.arange(16896, device="cuda") < 8448, 1, -1)[:, None]
+    q *= 0.3
+    q[..., 0], k[..., :1] = 6, 6 * sign
+    v += 2 * sign
+    assert error_percent(kernel(q, k, v), reference(q, k, v)[0]) <= NORMAL_BUDGET[kernel.precision]
+
+
+@pytest.mark.parametrize("position", [100, 8191, 8192, 20000])
+def test_a_late_dominant_key_rescales_what_was_set_aside(kernel, position):
+    q, k, v = kernel.inputs(64, 20001, batch=1, heads=1)
+    v += 1
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, position] = 0
+    k[:, :, position, 0] = 15
+    kernel.check(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda x: x.float(), "float16 or bfloat16"),
+        (lambda x: x[..., :32], "head dim of 64 or 128"),
+        (lambda x: x[..., ::2], "last stride is 2"),
+        (lambda x: x[..., 1:65], "multiple of 2 bytes"),
+        (lambda x: x.new_zeros(2, 2, 9, 68)[..., :64], "steps by 1224 bytes"),
+    ],
+)
+def test_what_no_kernel_can_run_is_refused_with_the_reason(spoil, cause):
+    with pytest.raises(foveal.UnsupportedError, match=cause):
+        foveal.attention(*map(spoil, random_inputs("cuda")), precision="fast")
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(256, "exact"), (16384, "fast")])
+def test_fast_quantises_only_where_that_pays(tokens, expected):
+    q = torch.empty(1, 12, tokens, 128, device="cuda", dtype=torch.bfloat16)
+    assert foveal.explain(q, q, q, precision="fast").kernel == f"hopper_{expected}"
