@@ -72,7 +72,8 @@ class CpuKernel final : public Kernel {
     // Quantising costs the same for each token, and saves the same for each pair of them.
     constexpr double kBreakEvenPairsPerToken = 32;
     const Mask mask = mask_of(problem);
-    const auto group = static_cast<double>(problem.query.heads()) / problem.key.heads();
+    const auto group =
+        static_cast<double>(problem.query.heads()) / static_cast<double>(problem.key.heads());
     const double tokens = group * mask.queries + mask.keys;
     if (group * visible_pairs(mask) < kBreakEvenPairsPerToken * tokens) {
       return refuse("quantising costs more than it saves on ", mask.queries, " queries and ",

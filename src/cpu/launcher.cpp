@@ -12,8 +12,10 @@ namespace {
 /// Packed heads take no more workspace than this, unless a single head does.
 constexpr size_t kPackedBudgetBytes = size_t{64} << 20;
 
-/// With this many items each, threads finish within a few percent of each other.
-constexpr i64 kItemsPerThread = 10;
+/// With this many items each, threads finish within a few percent of each other. Fewer blocks are
+/// needed than heads, because the last ones are split up.
+constexpr i64 kHeadsPerThread = 10;
+constexpr i64 kBlocksPerThread = 5;
 
 /// Below this many multiply-adds, waking other threads costs more than it saves.
 constexpr double kParallelWork = 1 << 20;
@@ -61,13 +63,15 @@ class CpuLauncher final : public Launcher {
         threads_(threads_for(problem)) {
     const auto affordable_heads = static_cast<i64>(
         std::max<size_t>(1, kPackedBudgetBytes / std::max<size_t>(1, geometry_.packed_bytes)));
-    const i64 wanted_items = kItemsPerThread * threads_;
-    head_per_thread_ = threads_ == 1 || (heads_ >= wanted_items && affordable_heads >= threads_);
+    head_per_thread_ =
+        threads_ == 1 || (heads_ >= kHeadsPerThread * threads_ && affordable_heads >= threads_);
     if (!head_per_thread_) {
-      const i64 wanted_heads = ceil_div(wanted_items, blocks());
+      // Twice the least, since every wave ends with idle threads.
+      const i64 wanted_blocks = kBlocksPerThread * threads_;
+      const i64 wanted_heads = ceil_div(2 * wanted_blocks, blocks());
       const i64 waves = std::max(heads_ / wanted_heads, ceil_div(heads_, affordable_heads));
       wave_heads_ = ceil_div(heads_, waves);
-      while (block_panels_ > 1 && wave_heads_ * blocks() < wanted_items) block_panels_ /= 2;
+      while (block_panels_ > 1 && wave_heads_ * blocks() < wanted_blocks) block_panels_ /= 2;
     }
     const auto slots = static_cast<size_t>(head_per_thread_ ? threads_ : wave_heads_);
     packed_offset_ = layout_.reserve(slots * geometry_.packed_bytes);
@@ -104,27 +108,35 @@ class CpuLauncher final : public Launcher {
 
   /// Takes `heads` heads, from `first` on, through every stage.
   void run_wave(const HeadTask& first, i64 heads, int threads) const {
-    const auto stage = [&](i64 parts, const auto& work) {
-      parallel_for(threads, heads * parts, [&](i64 item, int thread) {
-        const i64 slot = item / parts;
-        work(HeadTask{first.call, first.head + slot, first.packed + slot * geometry_.packed_bytes,
-                      first.scratch + thread * geometry_.scratch_bytes},
-             item % parts);
+    const auto task = [&](i64 slot, int thread) {
+      return HeadTask{first.call, first.head + slot, first.packed + slot * geometry_.packed_bytes,
+                      first.scratch + thread * geometry_.scratch_bytes};
+    };
+    const int tiles = geometry_.key_tiles;
+    const auto for_each_tile = [&](auto routine) {
+      parallel_for(threads, heads * tiles, [&](i64 item, int thread) {
+        routine(task(item / tiles, thread), static_cast<int>(item % tiles));
       });
     };
-    if (geometry_.needs_statistics && geometry_.key_tiles > 0) {
-      stage(geometry_.key_tiles, [&](const HeadTask& task, i64 tile) {
-        routines_.survey(task, static_cast<int>(tile));
-      });
-      stage(1, [&](const HeadTask& task, i64) { routines_.summarise(task); });
+    if (geometry_.needs_statistics && tiles > 0) {
+      for_each_tile(routines_.survey);
+      parallel_for(threads, heads,
+                   [&](i64 slot, int thread) { routines_.summarise(task(slot, thread)); });
     }
-    stage(geometry_.key_tiles,
-          [&](const HeadTask& task, i64 tile) { routines_.pack(task, static_cast<int>(tile)); });
-    // Last queries first: under a causal mask they take longest.
-    stage(blocks(), [&](const HeadTask& task, i64 block) {
-      const i64 first_panel = (blocks() - 1 - block) * block_panels_;
-      const i64 panels = std::min<i64>(block_panels_, geometry_.panels - first_panel);
-      routines_.attend(task, first_panel, static_cast<int>(panels));
+    for_each_tile(routines_.pack);
+
+    // The last block of each thread goes a panel at a time, so that all finish together.
+    const i64 split_blocks = threads > 1 ? std::min<i64>(threads, heads * blocks()) : 0;
+    const i64 whole_blocks = heads * blocks() - split_blocks;
+    parallel_for(threads, whole_blocks + split_blocks * block_panels_, [&](i64 item, int thread) {
+      const bool whole = item < whole_blocks;
+      const i64 piece = whole ? 0 : item - whole_blocks;
+      const i64 block = whole ? item : whole_blocks + piece / block_panels_;
+      // Last queries first: under a causal mask they take longest.
+      const i64 panel = (blocks() - 1 - block % blocks()) * block_panels_ + piece % block_panels_;
+      const i64 panels = std::min<i64>(whole ? block_panels_ : 1, geometry_.panels - panel);
+      if (panels <= 0) return;
+      routines_.attend(task(block / blocks(), thread), panel, static_cast<int>(panels));
     });
   }
 

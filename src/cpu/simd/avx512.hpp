@@ -131,6 +131,7 @@ struct BFloat16Product : RegisterTile<Floats> {
 /// The bits of 2^23, which packing shifts out of every term but the first.
 inline constexpr u32 kRounderBits = 0x4B000000;
 
+// The integer steps are assembly because GCC 12 spills the tile around their intrinsics.
 struct Int16Product : RegisterTile<Integers> {
   static constexpr int kGroup = 2;
 
@@ -141,7 +142,8 @@ struct Int16Product : RegisterTile<Integers> {
     return as<Floats>(as<Words>(word) ^ 0x80008000);
   }
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
-    return as<Sum>(_mm512_dpwssd_epi32(as<__m512i>(sum), as<__m512i>(strip), as<__m512i>(row)));
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(strip), "v"(row));
+    return sum;
   }
 };
 
@@ -157,7 +159,8 @@ struct Int8Product : RegisterTile<Integers> {
   }
   static FOVEAL_INLINE Floats negated(Sum sum) { return as<Floats>(-sum); }
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
-    return as<Sum>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(strip), as<__m512i>(row)));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(strip), "v"(row));
+    return sum;
   }
 };
 

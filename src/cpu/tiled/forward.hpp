@@ -71,6 +71,7 @@ class Forward {
         static_cast<int>(smaller<i64>(panels * kPanelRows, QueryRows::total(call_) - first_row));
     const int strips = ceil_div(rows, kLanes);
     for (int strip = 0; strip < strips; ++strip) {
+      QueryRows(call_, head_, first_row + (strip + 1) * kLanes).prefetch_queries_and_outputs();
       start_strip(strip, QueryRows(call_, head_, first_row + strip * kLanes));
     }
 
@@ -91,12 +92,13 @@ class Forward {
 
     // Tiles outermost, so that all panels share each while it is in cache.
     for (int tile = 0; tile < tiles; ++tile) {
+      NextTile next = tile + 1 < tiles ? next_tile(tile + 1, pass_count) : NextTile{};
       for (int i = 0; i < pass_count; ++i) {
         if (tile >= passes[i].tiles.end) continue;
         if (passes[i].strips == kPanelStrips) {
-          visit<kPanelStrips>(passes[i], tile);
+          visit<kPanelStrips>(passes[i], tile, next);
         } else {
-          visit<1>(passes[i], tile);
+          visit<1>(passes[i], tile, next);
         }
       }
     }
@@ -122,14 +124,28 @@ class Forward {
     int key_end;
   };
 
+  /// Fetched during the passes over the tile before it: a long head does not fit a core's cache.
+  struct NextTile {
+    Prefetcher keys, values;
+  };
+
   [[nodiscard]] int key_tiles() const { return ceil_div(call_.mask.keys, kTileKeys); }
-  [[nodiscard]] int output_floats() const { return padded(call_.value_dim) * kLanes; }
+  /// Strips a multiple of 4 KiB apart would make a load from one wait for a store to another.
+  [[nodiscard]] int output_floats() const { return (padded(call_.value_dim) + 1) * kLanes; }
 
   [[nodiscard]] FOVEAL_INLINE float* packed_key(int key) const {
     return key_strips_ + i64{key / kLanes} * scores_.key_strip_floats() + key % kLanes;
   }
   [[nodiscard]] float* value_tile(int tile) const {
     return value_tiles_ + i64{tile} * values_.layout().floats();
+  }
+
+  [[nodiscard]] NextTile next_tile(int tile, int passes) const {
+    const int strips = ceil_div(smaller(kTileKeys, call_.mask.keys - tile * kTileKeys), kLanes);
+    return {{packed_key(tile * kTileKeys), strips * scores_.key_strip_floats(),
+             passes * (kTileKeys / kKeyRows)},
+            {value_tile(tile), values_.layout().floats(),
+             passes * ceil_div(call_.value_dim, Values::Product::kRows)}};
   }
 
   void start_strip(int strip, const QueryRows& rows) const {
@@ -146,11 +162,11 @@ class Forward {
   }
 
   template <int kStrips>
-  void visit(const Pass& pass, int tile) const {
+  void visit(const Pass& pass, int tile, NextTile& next) const {
     const int first_key = tile * kTileKeys;
     const int count = round_up(smaller(kTileKeys, pass.key_end - first_key), kKeyRows);
     Floats tile_max[kStrips];
-    score<kStrips>(pass.first_strip, tile, count, tile_max);
+    score<kStrips>(pass.first_strip, tile, count, tile_max, next.keys);
 
     Blend blends[kStrips];
     for (int i = 0; i < kStrips; ++i) {
@@ -159,15 +175,17 @@ class Forward {
       if (tile >= pass.tiles.whole) tile_max[i] = hide_keys(strip, first_key, count, scores);
       weigh(strip, tile, count, scores, tile_max[i], blends[i]);
     }
-    accumulate<kStrips>(pass.first_strip, tile, count, blends);
+    accumulate<kStrips>(pass.first_strip, tile, count, blends, next.values);
   }
 
   template <int kStrips>
-  FOVEAL_NOINLINE void score(int first_strip, int tile, int count, Floats* tile_max) const {
+  FOVEAL_NOINLINE void score(int first_strip, int tile, int count, Floats* tile_max,
+                             Prefetcher& ahead) const {
     const float* queries = queries_ + first_strip * scores_.query_strip_floats();
-    const auto score_keys = scores_.template scorer<kStrips>(queries, tile);
+    const typename Scores::template Scorer<kStrips> score_keys(scores_, queries, tile);
     for (int strip = 0; strip < kStrips; ++strip) tile_max[strip] = splat(-kInfinity);
     for (int key = 0; key < count; key += kKeyRows) {
+      ahead.advance();
       float* scores = tile_scores_ + key * kLanes;
       Floats largest[kStrips];
       score_keys(packed_key(tile * kTileKeys + key),
@@ -206,11 +224,13 @@ class Forward {
   }
 
   template <int kStrips>
-  FOVEAL_NOINLINE void accumulate(int first_strip, int tile, int count, const Blend* blends) const {
+  FOVEAL_NOINLINE void accumulate(int first_strip, int tile, int count, const Blend* blends,
+                                  Prefetcher& ahead) const {
     using Product = typename Values::Product;
     const float* values = value_tile(tile);
     const int stride = output_floats();
     for (int channel = 0; channel < call_.value_dim; channel += Product::kRows) {
+      ahead.advance();
       float* outputs = outputs_ + first_strip * stride + channel * kLanes;
       multiply<Product, kStrips, Start::zero, Values::kRunSteps>(
           {values + values_.layout().offset(channel)}, {tile_scores_, kScoreStride},

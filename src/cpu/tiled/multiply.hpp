@@ -72,9 +72,11 @@ FOVEAL_INLINE void multiply(Rows rows, Strips strips, int steps, Use use) {
              FOVEAL_INLINE_LAMBDA { use(row, strip, Product::to_floats(totals[row][strip])); });
   } else {
     start(0);
-    int left = steps;
-    do step();
-    while (--left > 0);
+    if (steps % 2 != 0) step();
+    for (int pairs = steps / 2; pairs > 0; --pairs) {
+      step();
+      step();
+    }
     each([&](int row, int strip)
              FOVEAL_INLINE_LAMBDA { use(row, strip, Product::to_floats(sums[row][strip])); });
   }

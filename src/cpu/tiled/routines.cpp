@@ -18,7 +18,7 @@ constexpr Routines kStages{
 };
 
 template <class Product>
-constexpr const Routines* exact_in() {
+constexpr const Routines* exact_in() noexcept {
   if constexpr (std::is_void_v<Product>) {
     return nullptr;
   } else {

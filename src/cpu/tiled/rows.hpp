@@ -13,6 +13,12 @@ inline constexpr int kChannelPadding = 16;
 
 FOVEAL_INLINE int padded(int dim) { return round_up(dim, kChannelPadding); }
 
+/// Rows lie far apart when heads are nested inside tokens, and the processor does not foresee that.
+FOVEAL_INLINE void prefetch_row(const std::byte* row, i64 stride_bytes, int dim) {
+  if (stride_bytes > i64{sizeof(float)}) return;
+  for (i64 byte = 0; byte < dim * stride_bytes; byte += kLineBytes) prefetch(row + byte);
+}
+
 template <DType kType>
 struct Element {
   static constexpr int kBytes = kType == DType::float32 ? 4 : 2;
@@ -78,14 +84,18 @@ class TokenLoader {
     const int present = larger(0, smaller(count, call_.mask.keys - first));
     with_element(call_.dtype, [&](auto element) {
       for (int i = 0; i < present; ++i) {
-        element.read_row(data_ + (offset_ + (first + i) * strides_.token), strides_.element, dim_,
-                         dense + i * width());
+        if (const int ahead = first + i + kRowsAhead; ahead < call_.mask.keys) {
+          prefetch_row(row(ahead), strides_.element, dim_);
+        }
+        element.read_row(row(first + i), strides_.element, dim_, dense + i * width());
       }
     });
     for (int i = present * width(); i < count * width(); i += kLanes) store(dense + i, zeros());
   }
 
  private:
+  static constexpr int kRowsAhead = 16;
+
   TokenLoader(const Call& call, const std::byte* data, const ByteStrides& strides, int dim,
               i64 head)
       : call_(call),
@@ -93,6 +103,10 @@ class TokenLoader {
         strides_(strides),
         dim_(dim),
         offset_(head / call.kv_heads * strides.batch + head % call.kv_heads * strides.head) {}
+
+  [[nodiscard]] const std::byte* row(int token) const {
+    return data_ + (offset_ + token * strides_.token);
+  }
 
   const Call& call_;
   const std::byte* data_;
@@ -126,6 +140,15 @@ class QueryRows {
 
   [[nodiscard]] int count() const { return count_; }
   [[nodiscard]] int query(int row) const { return query_[row]; }
+
+  FOVEAL_INLINE void prefetch_queries_and_outputs() const {
+    for (int i = 0; i < count_; ++i) {
+      prefetch_row(call_.query + offset(call_.query_strides, i), call_.query_strides.element,
+                   call_.dim);
+      prefetch_row(call_.output + offset(call_.output_strides, i), call_.output_strides.element,
+                   call_.value_dim);
+    }
+  }
 
   /// Fills dense[kLanes][padded(dim)], with zeros past count().
   FOVEAL_NOINLINE void read_queries(float* dense) const {

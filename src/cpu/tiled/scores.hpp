@@ -43,15 +43,24 @@ class FloatScores {
     for (int row = 0; row < kLanes; ++row) softmax.start_row(row, unit);
   }
 
-  /// Returns f(keys, use), which calls use(row, strip, scores) for Product::kRows of the tile's
-  /// keys, from lane `keys` of a packed strip on.
+  /// Scores strips of queries against one tile.
   template <int kStrips>
-  FOVEAL_INLINE auto scorer(const float* queries, int /*tile*/) const {
-    const Strips strips{queries, query_strip_floats()};
-    return [strips, steps = steps_](const float* keys, auto use) FOVEAL_INLINE_LAMBDA {
-      multiply<Product, kStrips, Start::zero, 0>({keys}, strips, steps, use);
-    };
-  }
+  class Scorer {
+   public:
+    FOVEAL_INLINE Scorer(const FloatScores& scores, const float* queries, int /*tile*/)
+        : queries_{queries, scores.query_strip_floats()}, steps_(scores.steps_) {}
+
+    /// Calls use(row, strip, scores) for Product::kRows keys, from lane `keys` of a packed strip
+    /// on.
+    template <class Use>
+    FOVEAL_INLINE void operator()(const float* keys, Use use) const {
+      multiply<Product, kStrips, Start::zero, 0>({keys}, queries_, steps_, use);
+    }
+
+   private:
+    Strips queries_;
+    int steps_;
+  };
 
  private:
   void pack(Staging staging, float factor, float* packed) const {
@@ -133,25 +142,36 @@ class Int8Scores {
   }
 
   template <int kStrips>
-  FOVEAL_INLINE auto scorer(const float* queries, int tile) const {
-    const Strips strips{queries, query_strip_floats()};
-    struct {
-      Floats of[kStrips];
-    } mean_scores;
-    score_mean<kStrips>({queries + steps_ * kLanes, strips.stride}, tile, mean_scores.of);
-    return [=, steps = steps_, runs = runs_](const float* keys, auto use) FOVEAL_INLINE_LAMBDA {
-      const float* starts = keys + steps * kLanes;
-      const float* scales = starts + runs * kLanes;
+  class Scorer {
+   public:
+    FOVEAL_INLINE Scorer(const Int8Scores& scores, const float* queries, int tile)
+        : queries_{queries, scores.query_strip_floats()},
+          steps_(scores.steps_),
+          runs_(scores.runs_) {
+      scores.score_mean<kStrips>({queries + steps_ * kLanes, queries_.stride}, tile, mean_scores_);
+    }
+
+    template <class Use>
+    FOVEAL_INLINE void operator()(const float* keys, Use use) const {
+      const float* starts = keys + steps_ * kLanes;
+      const float* scales = starts + runs_ * kLanes;
       multiply<Product, kStrips, Start::given, kScoreRunSteps>(
-          {keys, starts}, strips, steps, [&](int row, int strip, Floats sum) FOVEAL_INLINE_LAMBDA {
-            use(row, strip, multiply_add(sum, splat(scales[row]), mean_scores.of[strip]));
+          {keys, starts}, queries_, steps_,
+          [&](int row, int strip, Floats sum) FOVEAL_INLINE_LAMBDA {
+            use(row, strip, multiply_add(sum, splat(scales[row]), mean_scores_[strip]));
           });
-    };
-  }
+    }
+
+   private:
+    Strips queries_;
+    int steps_, runs_;
+    Floats mean_scores_[kStrips];
+  };
 
  private:
+  /// Out of line, so that its results stay in memory and leave the registers to the product.
   template <int kStrips>
-  FOVEAL_INLINE void score_mean(Strips queries, int tile, Floats* scores) const {
+  FOVEAL_NOINLINE void score_mean(Strips queries, int tile, Floats* scores) const {
     const float* mean = statistics_.normalised_tile_mean(tile);
     Floats sums[kStrips][4]{};
     for (int d = 0; d < width_; d += 4) {

@@ -71,6 +71,36 @@ FOVEAL_INLINE Floats exp2(Floats x) {
   });
 }
 
+inline constexpr int kLineBytes = 64;
+
+/// Into the second-level cache.
+FOVEAL_INLINE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__GNUC__)
+  __builtin_prefetch(address, 0, 2);
+#endif
+}
+
+/// Prefetches a range of memory, a little at a time.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const float* first, int floats, int calls)
+      : first_(first), floats_(floats), share_(ceil_div(floats, calls)) {}
+
+  FOVEAL_INLINE void advance() {
+    constexpr int kLineFloats = kLineBytes / sizeof(float);
+    for (const int end = smaller(floats_, done_ + share_); done_ < end; done_ += kLineFloats) {
+      prefetch(first_ + done_);
+    }
+  }
+
+ private:
+  const float* first_ = nullptr;
+  int floats_ = 0;
+  int share_ = 0;
+  int done_ = 0;
+};
+
 /// Divides memory among arrays that start on cache lines. Given null, it only measures them.
 class Arena {
  public:
@@ -78,9 +108,8 @@ class Arena {
 
   template <class T = float>
   T* take(i64 count) {
-    constexpr size_t kLineBytes = 64;
     T* array = memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + used_bytes_);
-    used_bytes_ += round_up(static_cast<size_t>(count) * sizeof(T), kLineBytes);
+    used_bytes_ += round_up(static_cast<size_t>(count) * sizeof(T), size_t{kLineBytes});
     return array;
   }
 

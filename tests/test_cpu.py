@@ -1,0 +1,181 @@
+"""What only the CPU back end has: threads, instruction sets, any head dim, and narrow sums."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import foveal
+from foveal import _attention, _core
+from support.accuracy import assert_accurate, assert_same
+from support.kernels import DTYPES, PRECISIONS, random_inputs
+from support.processes import run_python
+
+pytestmark = pytest.mark.kernels(device="cpu")
+
+ISAS = ("portable", "avx2", "avx512")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "kv_heads"),
+    [(901, 700, 1, 1), (333, 290, 14, 7), (40, 150, 35, 35)],
+    ids=["one head", "waves of heads", "a head to a thread"],
+)
+def test_every_thread_count_gives_the_same_bits(
+    kernel, set_threads, queries, keys, heads, kv_heads, causal
+):
+    inputs = kernel.inputs(queries, keys, batch=1, heads=heads, kv_heads=kv_heads, dim=64)
+    set_threads(1)
+    alone = kernel.check(*inputs, causal=causal)
+    for threads in (2, 3, 7):
+        set_threads(threads)
+        assert_same(kernel(*inputs, causal=causal, return_lse=True), alone)
+        q = inputs[0].clone()
+        assert_same(kernel(q, *inputs[1:], causal=causal, out=q), alone[0])
+
+
+def test_callers_that_share_a_plan_and_each_have_threads(kernel, set_threads):
+    calls = [kernel.inputs(150, 300, seed=seed) for seed in range(6)]
+    expected = [kernel(*inputs) for inputs in calls]
+
+    def call(inputs):
+        set_threads(2)
+        return [kernel(*inputs) for _ in range(3)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for results, wanted in zip(pool.map(call, calls), expected, strict=True):
+            assert_same(results, [wanted] * 3)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("starts_the_pool", ["foveal.attention(x, x, x)", "x.exp()"])
+def test_a_child_forked_after_parallel_work_can_call(starts_the_pool):
+    code = f"""
+        import ctypes, hashlib, os, signal, torch, foveal
+        torch.set_num_threads(2)
+        x = torch.randn(1, 4, 512, 64)
+        {starts_the_pool}
+
+        def report():  # With no operator of PyTorch's, since those would hang in the child.
+            out = foveal.attention(x, x, x)
+            digest = hashlib.sha256(ctypes.string_at(out.data_ptr(), out.nbytes))
+            print(digest.hexdigest(), flush=True)
+
+        if os.fork() == 0:
+            signal.alarm(120)
+            report()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        report()
+    """
+    child, parent = run_python(code).split()
+    assert child == parent
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_threads_are_pytorchs_own():
+    code = """
+        import os, torch, foveal
+        torch.set_num_threads(3)
+        x = torch.randn(1, 4, 512, 64).exp()
+        before = set(os.listdir("/proc/self/task"))
+        foveal.attention(x, x, x)
+        print(len(set(os.listdir("/proc/self/task")) - before))
+    """
+    assert run_python(code) == "0"
+
+
+@pytest.mark.parametrize("cap", ISAS)
+def test_the_environment_caps_the_instruction_set(cap):
+    code = """
+        import torch, foveal
+        x = torch.ones(1, 1, 8, 64)
+        explanation = foveal.explain(x, x, x)
+        print(explanation.kernel, explanation.reasons.get("cpu_avx512_exact"), sep="\\n")
+        assert torch.equal(foveal.attention(x, x, x), x)
+    """
+    chosen, why_not_avx512 = run_python(code, FOVEAL_CPU_ISA=cap).splitlines()
+    best = min(cap, _core.cpu_isas()[-1], key=ISAS.index)
+    assert chosen == f"cpu_{best}_exact"
+    if best != "avx512":
+        assert f"allows only {best}" in why_not_avx512 or "not in this build" in why_not_avx512
+
+
+def test_an_unknown_instruction_set_is_an_error():
+    code = """
+        import torch, foveal
+        x = torch.ones(1, 1, 8, 64)
+        try:
+            foveal.attention(x, x, x)
+        except foveal.InvalidArgumentError as error:
+            print(error)
+    """
+    message = run_python(code, FOVEAL_CPU_ISA="sse9")
+    assert 'FOVEAL_CPU_ISA is "sse9"' in message
+    assert ", ".join(ISAS) in message
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(1, 1), (7, 3), (40, 40), (72, 80), (192, 128), (128, 256), (1024, 520)]
+)
+def test_any_head_dim(kernel, dim, value_dim):
+    q, k, _ = kernel.inputs(100, 150, dim=dim)
+    v = kernel.inputs(100, 150, dim=value_dim, seed=1)[2]
+    kernel.check(q, k, v)
+
+
+def test_a_head_dim_above_the_limit_is_refused():
+    with pytest.raises(foveal.UnsupportedError, match="1025, above its limit of 1024"):
+        foveal.attention(*random_inputs("cpu", 2, 2, dim=1025))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.kernels(precision="exact")
+def test_every_16_bit_value_is_read_and_written_unchanged(kernel, dtype):
+    v = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, -1, 1, 64)
+    q = torch.zeros_like(v)
+    assert_same(kernel(q, q, v), v)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("exponent", [-122, 125])
+def test_values_at_the_ends_of_the_range(kernel, dtype, exponent):
+    q, k, v = kernel.inputs(dtype=dtype)
+    v = v.abs().clamp(1, 7)
+    size = 2.0**exponent
+    out, lse = kernel(q, k, v * size, return_lse=True)
+    assert_accurate(out / size, lse, q, k, v, kernel.precision)
+
+
+def test_queries_equal_to_keys_do_not_overflow_a_narrow_sum(kernel):
+    """Parallel codes reach the bound of a sum. Opposite keys keep each tile's mean at zero."""
+    _, k, v = kernel.inputs(keys=2048, batch=1, heads=1)
+    k[:, :, 1::2] = -k[:, :, ::2]
+    kernel.check(k, k, v, scale=0.05)
+
+
+def test_equal_weights_on_extreme_values_do_not_overflow_a_narrow_sum(kernel):
+    q, k, v = kernel.inputs(keys=256, batch=1, heads=1)
+    v[:, :, :128], v[:, :, 128:] = 1, -1
+    k[:, :, :128], k[:, :, 128:] = 0.125, -0.125
+    kernel.check(q.abs(), k, v)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_many_small_heads_need_little_workspace(precision, set_threads):
+    set_threads(8)
+    x = torch.zeros(64, dtype=torch.float16).expand(65536, 8, 4, 64)
+    for isa in _core.cpu_isas():
+        name = f"cpu_{isa}_{precision}"
+        problem = _attention._problem(x, x, x, precision, None, False, False, None, name)
+        assert _core.Plan(problem).workspace_bytes < 4 * 2**20
