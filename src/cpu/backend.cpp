@@ -69,8 +69,9 @@ class CpuKernel final : public Kernel {
     if (isa_ == CpuIsa::portable) {
       return refuse("portable C++ has no 8-bit dot product, so the exact kernel is faster");
     }
-    // Quantising costs the same for each token, and saves the same for each pair of them.
-    constexpr double kBreakEvenPairsPerToken = 32;
+    // Quantising costs the same for each token, and saves the same for each pair of them. On Zen 3
+    // and on Sapphire Rapids, it about breaks even at 32 pairs a token and gains at 62.
+    constexpr double kBreakEvenPairsPerToken = 40;
     const Mask mask = mask_of(problem);
     const auto group =
         static_cast<double>(problem.query.heads()) / static_cast<double>(problem.key.heads());

@@ -160,6 +160,12 @@ struct Int8Product {
   }
 };
 
+/// 8-bit codes held in 16 bits: slower than Int8Product, but free to use their whole range.
+struct FullInt8Product : Int16Product {
+  static FOVEAL_INLINE Floats to_signed(Floats word) { return as<Floats>(as<Halves>(word) - 128); }
+  static FOVEAL_INLINE Floats negated(Sum sum) { return as<Floats>(-sum); }
+};
+
 using BFloat16Product = void;
 
 }  // namespace foveal::cpu::avx2

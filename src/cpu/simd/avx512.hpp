@@ -164,4 +164,6 @@ struct Int8Product : RegisterTile<Integers> {
   }
 };
 
+using FullInt8Product = Int8Product;
+
 }  // namespace foveal::cpu::avx512

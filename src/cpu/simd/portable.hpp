@@ -196,6 +196,7 @@ struct IntegerProduct : Float32Product {
 };
 
 using Int8Product = IntegerProduct<128>;
+using FullInt8Product = Int8Product;  ///< One whose sums set no limit on its codes.
 using Int16Product = IntegerProduct<32768>;
 using BFloat16Product = void;
 

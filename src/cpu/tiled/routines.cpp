@@ -29,8 +29,8 @@ constexpr const Routines* exact_in() noexcept {
 }  // namespace
 
 constinit const RoutineSet kRoutines{
-    .fast = &kStages<Int8Scores, IntegerValues<Int8Codes>>,
-    .balanced = &kStages<Int8Scores, IntegerValues<Int16Codes>>,
+    .fast = &kStages<Int8Scores<Int8Product>, IntegerValues<Int8Codes>>,
+    .balanced = &kStages<Int8Scores<FullInt8Product>, IntegerValues<Int16Codes>>,
     .exact = exact_in<Float32Product>(),
     .exact_bfloat16 = exact_in<BFloat16Product>(),
 };

@@ -84,9 +84,10 @@ class FloatScores {
 ///
 /// A strip of keys is [steps] codes, [runs] starts and one vector of scales. A strip of queries is
 /// [steps] codes and [width] floats.
+template <class ProductType>
 class Int8Scores {
  public:
-  using Product = Int8Product;
+  using Product = ProductType;
 
   Int8Scores(const Call& call, Arena& head)
       : call_(call),
@@ -111,7 +112,7 @@ class Int8Scores {
     for (Floats& code : zero_codes) code = splat(kRounder + kInt8Zero);
     const Floats zero_query = Product::pack(zero_codes);
     for (int run = 0; run < runs_; ++run) {
-      Product::Sum sum = Product::as_sum(zeros());
+      auto sum = Product::as_sum(zeros());
       for (int step = run * run_steps_; step < smaller(steps_, (run + 1) * run_steps_); ++step) {
         sum = Product::step(sum, zero_query, load(packed, step));
       }
@@ -148,7 +149,8 @@ class Int8Scores {
         : queries_{queries, scores.query_strip_floats()},
           steps_(scores.steps_),
           runs_(scores.runs_) {
-      scores.score_mean<kStrips>({queries + steps_ * kLanes, queries_.stride}, tile, mean_scores_);
+      scores.template score_mean<kStrips>({queries + steps_ * kLanes, queries_.stride}, tile,
+                                          mean_scores_);
     }
 
     template <class Use>
