@@ -25,14 +25,13 @@ if(NOT MSVC)
 endif()
 
 # Device code is not compiled here. It travels as text, for NVRTC.
-file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src"
-     src/common/*.hpp src/cuda/device/*.hpp src/cuda/device/*.cuh)
-list(TRANSFORM device_headers PREPEND "${PROJECT_SOURCE_DIR}/src/" OUTPUT_VARIABLE device_paths)
+file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
+     include/foveal/dtype.hpp src/common/*.hpp src/cuda/device/*.hpp src/cuda/device/*.cuh)
 add_custom_command(
   OUTPUT embedded_sources.cpp
-  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/src" "-DNAMES=${device_headers}"
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DPATHS=${device_headers}"
           -DOUTPUT=embedded_sources.cpp -P "${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake"
-  DEPENDS ${device_paths} cmake/embed_sources.cmake
+  DEPENDS ${device_headers} cmake/embed_sources.cmake
   VERBATIM)
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/cuda/runtime/*.cpp src/cuda/ops/*.cpp)

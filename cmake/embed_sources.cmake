@@ -1,10 +1,11 @@
-# Writes OUTPUT, a C++ file that holds the text of each header in NAMES, relative to ROOT.
+# Writes OUTPUT, a C++ file that holds the text of each header in PATHS, relative to ROOT.
 # The texts are byte arrays because some compilers limit the length of a string literal.
 set(arrays "")
 set(rows "")
 set(hashes "")
-foreach(name IN LISTS NAMES)
-  file(READ "${ROOT}/${name}" bytes HEX)
+foreach(path IN LISTS PATHS)
+  file(READ "${ROOT}/${path}" bytes HEX)
+  string(REGEX REPLACE "^(src|include)/" "" name "${path}")
   string(SHA256 hash "${name}:${bytes}")
   string(APPEND hashes "${hash}")
   string(REGEX REPLACE "(..)" "'\\\\x\\1'," bytes "${bytes}")

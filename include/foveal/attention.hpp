@@ -17,19 +17,54 @@ enum class Precision { exact, balanced, fast };
 
 [[nodiscard]] std::string_view name_of(Precision precision);
 
-enum class Causal {
-  none,
-  top_left,      ///< The first query sees the first key alone.
-  bottom_right,  ///< The last query sees every key.
-  square,        ///< Either of the two; refused where they differ.
+enum class Anchor {
+  either,        ///< Refused where the two below may differ.
+  top_left,      ///< The first query is level with the first key.
+  bottom_right,  ///< The last query of each sequence is level with its last key.
+};
+
+/// The line from which a causal mask, a window and ALiBi are measured.
+struct Diagonal {
+  Anchor anchor = Anchor::either;
+  int64_t offset = 0;  ///< With top_left only: query i is level with key i + offset.
+
+  bool operator==(const Diagonal&) const = default;
+};
+
+/// The optional tensors of a call: their descriptions in a problem, their addresses in its buffers.
+template <class T>
+struct AttentionExtras {
+  /// Both broadcast to [batch, heads, queries, keys]. A mask is boolean (true keeps) or added.
+  T mask{}, bias{};
+  /// int32 or int64 [sequences]: the keys in use, from the start of each sequence.
+  T key_lengths{};
+  /// int32 or int64 [sequences + 1]: where each of the sequences packed into a batch of 1 starts.
+  /// The keys share the queries' offsets unless they have their own.
+  T query_offsets{}, key_offsets{};
+  /// These broadcast to [sequences, heads]. A sink is a score with no value.
+  T alibi_slopes{}, sinks{};
+  /// Of FP8 inputs: the true value is the stored one times this. [sequences, the input's heads]
+  T query_scale{}, key_scale{}, value_scale{};
+
+  bool operator==(const AttentionExtras&) const = default;
 };
 
 /// All that decides how an attention call runs. It holds no addresses, so its plan can be reused.
 struct AttentionProblem {
   TensorDesc query, key, value, output;
   Precision precision = Precision::exact;
-  Causal causal = Causal::none;
+  AttentionExtras<std::optional<TensorDesc>> extras;
+
+  Diagonal diagonal;
+  bool causal = false;  ///< Hides the keys past the diagonal.
+  /// The keys that a query sees before and after the diagonal; all of them if absent.
+  std::optional<int64_t> window_left, window_right;
+  std::array<int64_t, 2> mask_block{1, 1};  ///< The queries and keys that one mask element covers.
+
   std::optional<double> scale;  ///< 1 / sqrt(dim) if absent.
+  bool bias_before_scale = false;
+  std::optional<double> softcap;  ///< Scaled scores become softcap * tanh(score / softcap).
+
   bool with_lse = false;
   std::string kernel;   ///< Forces a kernel by name; empty leaves the choice to the planner.
   int cpu_threads = 0;  ///< 0 takes every core.
@@ -37,7 +72,8 @@ struct AttentionProblem {
   bool operator==(const AttentionProblem&) const = default;
 };
 
-/// A dense output whose heads and tokens are nested as the query's are.
+/// A dense output whose heads and tokens are nested as the query's are. Its type is the query's, or
+/// bfloat16 for FP8.
 [[nodiscard]] TensorDesc output_like(const TensorDesc& query, const TensorDesc& value);
 
 /// The addresses of one call, all on the problem's device.
@@ -48,6 +84,7 @@ struct AttentionBuffers {
   void* output = nullptr;     ///< May be the query itself; may overlap nothing else.
   float* lse = nullptr;       ///< Contiguous [batch, heads, queries], if the problem asks for it.
   void* workspace = nullptr;  ///< workspace_bytes() of scratch, aligned to kMaxAlignmentBytes.
+  AttentionExtras<const void*> extras;
 };
 
 /// A chosen, compiled kernel for one problem. Cheap to copy, and safe to run from many threads.
@@ -61,6 +98,7 @@ class AttentionPlan {
   [[nodiscard]] size_t workspace_bytes() const;
 
   /// Does not allocate, compile or synchronise. `stream` is a cudaStream_t, unused on a CPU.
+  /// With FOVEAL_CHECK=1 it does wait for a GPU, to check the lengths and offsets held there.
   void run(const AttentionBuffers& buffers, void* stream = nullptr) const;
 
  private:

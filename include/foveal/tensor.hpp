@@ -5,12 +5,19 @@
 #include <string>
 #include <string_view>
 
+#include "foveal/dtype.hpp"
+
 namespace foveal {
 
-enum class DType { float16, bfloat16, float32 };
-
 [[nodiscard]] std::string_view name_of(DType dtype);
-[[nodiscard]] constexpr int size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+[[nodiscard]] constexpr bool is_float8(DType dtype) {
+  return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2;
+}
+[[nodiscard]] constexpr int size_of(DType dtype) {
+  if (is_float8(dtype) || dtype == DType::boolean) return 1;
+  if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
+  return dtype == DType::int64 ? 8 : 4;
+}
 
 enum class DeviceKind { cpu, cuda };
 
@@ -29,7 +36,8 @@ inline constexpr int kMaxAlignmentBytes = 16;
 /// The largest power of two, up to kMaxAlignmentBytes, that divides the address.
 [[nodiscard]] int alignment_of(const void* address);
 
-/// A [batch, heads, tokens, dim] tensor without its address.
+/// A tensor without its address. The names of the axes are those of q, k and v; a tensor with fewer
+/// axes has leading ones of one element.
 struct TensorDesc {
   DType dtype = DType::bfloat16;
   Device device;

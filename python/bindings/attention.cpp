@@ -7,113 +7,171 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "arguments.hpp"
 #include "bindings.hpp"
-#include "core/text.hpp"
+#include "core/extras.hpp"
+#include "core/validate.hpp"
 
 namespace nb = nanobind;
 
 namespace foveal::python {
 namespace {
 
-template <class... Parts>
-[[noreturn]] void reject(const Parts&... parts) {
-  fail(ErrorCode::invalid_argument, "attention: ", parts...);
-}
+constexpr const char* kOperation = "attention";
+constexpr const TensorChecks& kCheck = kAttentionChecks;
 
-std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
-
-/// Empty for anything but a string.
-std::string_view text_of(nb::handle object) {
-  std::string_view text;
-  nb::try_cast(object, text);
-  return text;
-}
-
-void* pointer(uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-DType parse_dtype(const char* name, std::string_view text) {
-  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
-    if (text == name_of(dtype)) return dtype;
-  }
-  fail(ErrorCode::unsupported, "attention: ", name, " is ", text,
-       ". Convert it to bfloat16 or float16, or on a CPU to float32.");
-}
-
-Device parse_device(const char* name, std::string_view kind, int index) {
-  if (kind == "cpu") return {};
-  if (kind == "cuda") return {DeviceKind::cuda, index};
-  fail(ErrorCode::unsupported, "attention: ", name, " is on a ", kind,
-       " device. Move it to the CPU or a CUDA GPU.");
-}
-
-/// `fields` is (address, shape, strides, dtype, device kind, device index).
-TensorDesc parse_tensor(const char* name, const nb::tuple& fields) {
-  TensorDesc tensor;
-  if (!nb::try_cast(fields[1], tensor.shape) || !nb::try_cast(fields[2], tensor.strides)) {
-    reject(name, " has shape ", shown(nb::list(fields[1])),
-           ", but needs four axes. View it as [batch, heads, tokens, dim].");
-  }
-  tensor.alignment_bytes = alignment_of(pointer(nb::cast<uintptr_t>(fields[0])));
-  tensor.dtype = parse_dtype(name, text_of(fields[3]));
-  tensor.device = parse_device(name, text_of(fields[4]), nb::cast<int>(fields[5]));
-  return tensor;
-}
+struct Call {
+  AttentionProblem problem;
+  AttentionBuffers inputs;
+};
 
 Precision parse_precision(nb::handle object) {
   for (const Precision precision : {Precision::exact, Precision::balanced, Precision::fast}) {
     if (text_of(object) == name_of(precision)) return precision;
   }
-  reject("precision is ", shown(object), R"(. Pass "exact", "balanced" or "fast".)");
+  kCheck.reject("precision is ", shown(object), R"(. Pass "exact", "balanced" or "fast".)");
 }
 
-Causal parse_causal(nb::handle object) {
-  if (object.is(Py_False)) return Causal::none;
-  if (object.is(Py_True)) return Causal::square;
-  if (text_of(object) == "top_left") return Causal::top_left;
-  if (text_of(object) == "bottom_right") return Causal::bottom_right;
-  reject("causal is ", shown(object), R"(. Pass False, True, "top_left" or "bottom_right".)");
+std::optional<Diagonal> parse_corner(nb::handle object) {
+  if (text_of(object) == "top_left") return Diagonal{Anchor::top_left};
+  if (text_of(object) == "bottom_right") return Diagonal{Anchor::bottom_right};
+  return std::nullopt;
 }
 
-std::optional<double> parse_scale(nb::handle object) {
-  if (object.is_none()) return std::nullopt;
-  double scale = 0;
-  if (!nb::try_cast(object, scale)) reject("scale is ", shown(object), ". Pass a number or None.");
-  return scale;
+/// A bool is no number here: `diagonal=True` would be a slip.
+bool parse_integer(nb::handle object, int64_t& number) {
+  return !nb::isinstance<nb::bool_>(object) && nb::try_cast(object, number);
+}
+
+void set_diagonal(AttentionProblem& problem, const Diagonal& diagonal) {
+  if (problem.diagonal != Diagonal{} && problem.diagonal != diagonal) {
+    kCheck.reject("causal and diagonal name different diagonals. Pass causal=True with diagonal=.");
+  }
+  problem.diagonal = diagonal;
+}
+
+void parse_causal(nb::handle object, AttentionProblem& problem) {
+  problem.causal = !object.is(Py_False);
+  if (const auto corner = parse_corner(object)) {
+    set_diagonal(problem, *corner);
+  } else if (!nb::isinstance<nb::bool_>(object)) {
+    kCheck.reject("causal is ", shown(object),
+                  R"(. Pass False, True, "top_left" or "bottom_right".)");
+  }
+}
+
+Diagonal parse_diagonal(nb::handle object) {
+  if (const auto corner = parse_corner(object)) return *corner;
+  Diagonal diagonal{Anchor::top_left};
+  if (!parse_integer(object, diagonal.offset)) {
+    kCheck.reject("diagonal is ", shown(object),
+                  R"(. Pass "top_left", "bottom_right" or an integer.)");
+  }
+  return diagonal;
+}
+
+void parse_window(nb::handle object, AttentionProblem& problem) {
+  const auto side = [&](size_t index, std::optional<int64_t>& reach) {
+    return object[index].is_none() || parse_integer(object[index], reach.emplace());
+  };
+  const bool is_pair = (nb::isinstance<nb::tuple>(object) || nb::isinstance<nb::list>(object)) &&
+                       nb::len(object) == 2;
+  if (!is_pair || !side(0, problem.window_left) || !side(1, problem.window_right)) {
+    kCheck.reject("window is ", shown(object), ". Pass (left, right), each an integer or None.");
+  }
+}
+
+template <class T>
+T parse(const char* name, nb::handle object, const char* expected) {
+  T value{};
+  if (!nb::try_cast(object, value))
+    kCheck.reject(name, " is ", shown(object), ". Pass ", expected, ".");
+  return value;
 }
 
 std::string parse_kernel(nb::handle object) {
-  if (object.is_none()) return {};
   if (text_of(object).empty()) {
-    reject("kernel is ", shown(object), ". Pass None, or a name that foveal.explain lists.");
+    kCheck.reject("kernel is ", shown(object), ". Pass None, or a name that foveal.explain lists.");
   }
   return std::string(text_of(object));
 }
 
-AttentionProblem parse_problem(const nb::tuple& query, const nb::tuple& key, const nb::tuple& value,
-                               const std::optional<nb::tuple>& output, nb::handle precision,
-                               nb::handle scale, nb::handle causal, bool with_lse,
-                               nb::handle kernel, int cpu_threads) {
-  AttentionProblem problem{.query = parse_tensor("q", query),
-                           .key = parse_tensor("k", key),
-                           .value = parse_tensor("v", value),
-                           .precision = parse_precision(precision),
-                           .causal = parse_causal(causal),
-                           .scale = parse_scale(scale),
-                           .with_lse = with_lse,
-                           .kernel = parse_kernel(kernel),
-                           .cpu_threads = cpu_threads};
-  problem.output =
-      output ? parse_tensor("out", *output) : output_like(problem.query, problem.value);
-  return problem;
+void parse_option(std::string_view name, nb::handle object, AttentionProblem& problem) {
+  if (name == "precision") {
+    problem.precision = parse_precision(object);
+  } else if (name == "causal") {
+    parse_causal(object, problem);
+  } else if (name == "return_lse") {
+    problem.with_lse = parse<bool>("return_lse", object, "True or False");
+  } else if (name == "bias_before_scale") {
+    problem.bias_before_scale = parse<bool>("bias_before_scale", object, "True or False");
+  } else if (object.is_none()) {
+    return;
+  } else if (name == "scale") {
+    problem.scale = parse<double>("scale", object, "a number or None");
+  } else if (name == "softcap") {
+    problem.softcap = parse<double>("softcap", object, "a number or None");
+  } else if (name == "diagonal") {
+    set_diagonal(problem, parse_diagonal(object));
+  } else if (name == "window") {
+    parse_window(object, problem);
+  } else if (name == "mask_block") {
+    problem.mask_block = parse<std::array<int64_t, 2>>("block_size", object, "(queries, keys)");
+  } else if (name == "kernel") {
+    problem.kernel = parse_kernel(object);
+  } else {
+    kCheck.reject("there is no option ", name, ". Leave it out.");
+  }
 }
 
-void run(const AttentionPlan& plan, uintptr_t query, uintptr_t key, uintptr_t value,
-         uintptr_t output, uintptr_t lse, uintptr_t workspace, uintptr_t stream) {
-  plan.run({pointer(query), pointer(key), pointer(value), pointer(output),
-            static_cast<float*>(pointer(lse)), pointer(workspace)},
-           pointer(stream));
+void parse_extra(std::string_view name, nb::handle fields, Call& call) {
+  for (const Extra& extra : kExtras) {
+    if (name != extra.name) continue;
+    const Tensor tensor = parse_tensor(kOperation, extra.name, fields);
+    call.problem.extras.*extra.tensor = tensor.description;
+    call.inputs.extras.*extra.address = tensor.data;
+    return;
+  }
+  kCheck.reject("there is no tensor argument ", name, ". Leave it out.");
+}
+
+Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle output,
+                nb::handle output_dtype, const nb::dict& extras, const nb::dict& options,
+                int cpu_threads) {
+  const auto operand = [](const char* name, nb::handle fields) {
+    return parse_tensor(kOperation, name, fields, "[batch, heads, tokens, dim]");
+  };
+  const Tensor q = operand("q", query);
+  const Tensor k = operand("k", key);
+  const Tensor v = operand("v", value);
+  Call call{{.query = q.description,
+             .key = k.description,
+             .value = v.description,
+             .cpu_threads = cpu_threads},
+            {q.data, k.data, v.data}};
+  AttentionProblem& problem = call.problem;
+  problem.output = output.is_none() ? output_like(problem.query, problem.value)
+                                    : operand("out", output).description;
+  if (!output_dtype.is_none()) {
+    const DType dtype = parse_dtype(kOperation, "out_dtype", text_of(output_dtype));
+    if (!output.is_none() && dtype != problem.output.dtype) {
+      kCheck.reject("out is ", name_of(problem.output.dtype), " but out_dtype is ", name_of(dtype),
+                    ". Pass only one of them.");
+    }
+    problem.output.dtype = dtype;
+  }
+  for (const auto& [name, fields] : extras) parse_extra(text_of(name), fields, call);
+  for (const auto& [name, object] : options) parse_option(text_of(name), object, problem);
+  return call;
+}
+
+void run(const AttentionPlan& plan, const Call& call, uintptr_t output, uintptr_t lse,
+         uintptr_t workspace, uintptr_t stream) {
+  AttentionBuffers buffers = call.inputs;
+  buffers.output = pointer(output);
+  buffers.lse = static_cast<float*>(pointer(lse));
+  buffers.workspace = pointer(workspace);
+  plan.run(buffers, pointer(stream));
 }
 
 }  // namespace
@@ -122,15 +180,18 @@ void bind_attention(nb::module_& module) {
   using nb::literals::operator""_a;
   const nb::call_guard<nb::gil_scoped_release> without_gil;
 
-  nb::class_<AttentionProblem>(module, "Problem")
-      .def_prop_ro("output_shape", [](const AttentionProblem& self) { return self.output.shape; })
-      .def_prop_ro("output_strides",
-                   [](const AttentionProblem& self) { return self.output.strides; });
-  module.def("problem", &parse_problem, "q"_a, "k"_a, "v"_a, "out"_a.none(), "precision"_a.none(),
-             "scale"_a.none(), "causal"_a.none(), "with_lse"_a, "kernel"_a.none(), "cpu_threads"_a);
+  nb::class_<Call>(module, "Call")
+      .def_prop_ro("output_shape", [](const Call& self) { return self.problem.output.shape; })
+      .def_prop_ro("output_strides", [](const Call& self) { return self.problem.output.strides; })
+      .def_prop_ro("output_dtype",
+                   [](const Call& self) { return name_of(self.problem.output.dtype); })
+      .def(
+          "plan", [](const Call& self) { return AttentionPlan(self.problem); }, without_gil)
+      .def("explain", [](const Call& self) { return explain(self.problem); });
+  module.def("call", &parse_call, "q"_a, "k"_a, "v"_a, "out"_a.none(), "out_dtype"_a.none(),
+             "extras"_a, "options"_a, "cpu_threads"_a);
 
   nb::class_<AttentionPlan>(module, "Plan")
-      .def(nb::init<const AttentionProblem&>(), without_gil)
       .def_prop_ro("workspace_bytes", &AttentionPlan::workspace_bytes)
       .def("run", &run, without_gil);
 
@@ -141,7 +202,6 @@ void bind_attention(nb::module_& module) {
   nb::class_<Explanation>(module, "Explanation")
       .def_ro("chosen", &Explanation::chosen)
       .def_ro("others", &Explanation::others);
-  module.def("explain", &explain);
 }
 
 }  // namespace foveal::python

@@ -2,12 +2,15 @@
 
 from foveal._attention import Explanation, attention, explain
 from foveal._errors import BackendError, FovealError, InvalidArgumentError, UnsupportedError
+from foveal._merge import merge
 from foveal._nvrtc import prefer_pytorch_nvrtc as _prefer_pytorch_nvrtc
+from foveal._options import BlockMask
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "BlockMask",
     "Explanation",
     "FovealError",
     "InvalidArgumentError",
@@ -15,6 +18,7 @@ __all__ = [
     "__version__",
     "attention",
     "explain",
+    "merge",
 ]
 
 _prefer_pytorch_nvrtc()

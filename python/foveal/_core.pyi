@@ -5,29 +5,37 @@ from typing import Literal, TypeAlias
 # Address, shape, strides, dtype, device kind, device index.
 TensorFields: TypeAlias = tuple[int, Sequence[int], Sequence[int], str, str, int]
 
-class Problem:
+class Call:
     output_shape: list[int]
     output_strides: list[int]
+    output_dtype: str
+    def plan(self) -> Plan: ...
+    def explain(self) -> Explanation: ...
 
-def problem(
+def call(
     q: TensorFields,
     k: TensorFields,
     v: TensorFields,
     out: TensorFields | None,
-    precision: object,
-    scale: object,
-    causal: object,
-    with_lse: bool,
-    kernel: object,
+    out_dtype: str | None,
+    extras: dict[str, TensorFields],
+    options: dict[str, object],
     cpu_threads: int,
-) -> Problem: ...
+) -> Call: ...
 
 class Plan:
     workspace_bytes: int
-    def __init__(self, problem: Problem, /) -> None: ...
-    def run(
-        self, q: int, k: int, v: int, out: int, lse: int, workspace: int, stream: int, /
-    ) -> None: ...
+    def run(self, call: Call, out: int, lse: int, workspace: int, stream: int, /) -> None: ...
+
+def merge(
+    outputs: list[TensorFields],
+    lses: list[TensorFields],
+    out: TensorFields,
+    lse: int,
+    cpu_threads: int,
+    stream: int,
+    /,
+) -> None: ...
 
 class KernelVerdict:
     kernel: str
@@ -37,8 +45,6 @@ class KernelVerdict:
 class Explanation:
     chosen: KernelVerdict | None
     others: list[KernelVerdict]
-
-def explain(problem: Problem, /) -> Explanation: ...
 
 class DeviceInfo:
     name: str

@@ -12,30 +12,30 @@ from foveal._errors import InvalidArgumentError, UnsupportedError
 
 
 @functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe(name: str, tensor: object) -> _core.TensorFields:
+def describe(name: str, tensor: object, operation: str = "attention") -> _core.TensorFields:
     """The tensor as the core reads it. Refuses one whose meaning is more than its memory."""
     if not isinstance(tensor, torch.Tensor):
         raise InvalidArgumentError(
-            f"attention: {name} is a {type(tensor).__name__}. Pass a torch.Tensor."
+            f"{operation}: {name} is a {type(tensor).__name__}. Pass a torch.Tensor."
         )
     if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
         raise UnsupportedError(
-            f"attention: {name} needs a gradient, but there is no backward pass. "
+            f"{operation}: {name} needs a gradient, but there is no backward pass. "
             f"Call it under torch.no_grad(), or pass {name}.detach()."
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise UnsupportedError(
-            f"attention: {name} is sparse, nested or lazily negated. Pass a plain dense copy."
+            f"{operation}: {name} is sparse, nested or lazily negated. Pass a plain dense copy."
         )
     return (
         tensor.data_ptr(),
         tensor.shape,
         tensor.stride(),
-        _dtype_name(tensor.dtype),
+        dtype_name(tensor.dtype),
         "cuda" if tensor.is_cuda else tensor.device.type,
         tensor.get_device(),
     )

@@ -1,6 +1,9 @@
 // The public entry points: validate, look up the device, choose, cache.
 #include "foveal/attention.hpp"
 
+#include "core/environment.hpp"
+#include "core/extras.hpp"
+#include "core/features.hpp"
 #include "core/lru_cache.hpp"
 #include "core/planner.hpp"
 #include "core/problem.hpp"
@@ -16,6 +19,26 @@ constexpr size_t kCachedPlans = 1024;
 
 const DeviceInfo& info_of(Device device) {
   return device.kind == DeviceKind::cpu ? cpu::device_info() : cuda::device_info(device.index);
+}
+
+/// On a CPU this is cheap. A GPU must be waited for, so it is asked only with FOVEAL_CHECK=1.
+void check_lengths(const AttentionProblem& problem, AttentionExtras<const void*> addresses,
+                   void* stream) {
+  if (!problem.extras.key_lengths && !problem.extras.query_offsets) return;
+  const Device device = problem.query.device;
+  std::vector<std::vector<std::byte>> copies;
+  if (device.kind == DeviceKind::cuda) {
+    if (environment("FOVEAL_CHECK") != "1" || cuda::is_capturing(device.index, stream)) return;
+    for (const Extra& extra : kExtras) {
+      const auto& tensor = problem.extras.*extra.tensor;
+      if (!tensor || tensor->empty()) continue;
+      if (tensor->dtype != DType::int32 && tensor->dtype != DType::int64) continue;
+      const int64_t bytes = (tensor->dim() - 1) * stride_bytes(*tensor, 3) + size_of(tensor->dtype);
+      copies.push_back(cuda::read(device.index, addresses.*extra.address, bytes, stream));
+      addresses.*extra.address = copies.back().data();
+    }
+  }
+  validate_lengths(sequences_of(problem, addresses));
 }
 
 }  // namespace
@@ -53,6 +76,7 @@ size_t AttentionPlan::workspace_bytes() const {
 void AttentionPlan::run(const AttentionBuffers& buffers, void* stream) const {
   if (!state_->launcher) return;
   validate(state_->problem, buffers, workspace_bytes());
+  check_lengths(state_->problem, buffers.extras, stream);
   state_->launcher->run(buffers, stream);
 }
 

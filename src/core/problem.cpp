@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/features.hpp"
 #include "core/text.hpp"
 
 namespace foveal {
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 3> kNames{"float16", "bfloat16", "float32"};
+  constexpr std::array<std::string_view, 8> kNames{
+      "float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "bool", "int32", "int64"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -27,7 +29,7 @@ int alignment_of(const void* address) {
 }
 
 TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) {
-  TensorDesc output{.dtype = query.dtype,
+  TensorDesc output{.dtype = is_float8(query.dtype) ? DType::bfloat16 : query.dtype,
                     .device = query.device,
                     .shape = {query.batch(), query.heads(), query.tokens(), value.dim()}};
   const bool heads_inside_tokens = query.strides[1] != 0 && query.strides[1] < query.strides[2];
@@ -39,12 +41,13 @@ TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) {
   return output;
 }
 
-Mask mask_of(const AttentionProblem& problem) {
-  const auto queries = static_cast<int>(problem.query.tokens());
-  const auto keys = static_cast<int>(problem.key.tokens());
-  if (problem.causal == Causal::none) return {queries, keys, keys};
-  if (problem.causal == Causal::bottom_right) return {queries, keys, keys - queries};
-  return {queries, std::min(keys, queries), 0};
+Sequence whole_sequence(const AttentionProblem& problem) {
+  const Sequences sequences = sequences_of(problem);
+  return sequences.of_lengths(sequences.queries, sequences.keys);
+}
+
+int64_t stride_bytes(const TensorDesc& tensor, size_t axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
 }
 
 double scale_of(const AttentionProblem& problem) {
@@ -52,15 +55,18 @@ double scale_of(const AttentionProblem& problem) {
 }
 
 double visible_pairs(const Mask& mask) {
-  // The pairs on or below the diagonal of an unbounded triangle that starts at key `first`.
-  const auto triangle = [&](double first) {
+  // The pairs with first <= key <= query + diagonal.
+  const auto triangle = [&](double diagonal, double first) {
     const auto up_to = [&](double rows) {
-      const double side = std::max(0.0, rows + mask.diagonal - first);
+      const double side = std::max(0.0, rows + diagonal - first);
       return side * (side + 1) / 2;
     };
     return up_to(mask.queries) - up_to(0);
   };
-  return triangle(0) - triangle(mask.keys);
+  const auto up_to_diagonal = [&](double diagonal) {
+    return triangle(diagonal, 0) - triangle(diagonal, mask.keys);
+  };
+  return up_to_diagonal(mask.diagonal) - up_to_diagonal(mask.floor - 1.0);
 }
 
 std::string describe(const TensorDesc& tensor) {
@@ -80,6 +86,7 @@ size_t ProblemHash::operator()(const AttentionProblem& problem) const {
   }
   mix(problem.precision);
   mix(problem.causal);
+  mix(problem.diagonal.offset);
   return hash;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "common/mask.hpp"
+#include "common/sequences.hpp"
 #include "foveal/attention.hpp"
 
 namespace foveal {
@@ -12,7 +12,15 @@ namespace foveal {
 /// Kernels count tokens in 32 bits, and add a query index to a key offset.
 inline constexpr int64_t kMaxTokens = (int64_t{1} << 30) - 1024;
 
-[[nodiscard]] Mask mask_of(const AttentionProblem& problem);
+/// The sequence that has all of the tensors' tokens.
+[[nodiscard]] Sequence whole_sequence(const AttentionProblem& problem);
+
+[[nodiscard]] inline Mask mask_of(const AttentionProblem& problem) {
+  return whole_sequence(problem).mask;
+}
+
+/// Zero for an axis of one element, whose stride may be anything.
+[[nodiscard]] int64_t stride_bytes(const TensorDesc& tensor, size_t axis);
 
 /// The factor on Q·K, in natural-log units.
 [[nodiscard]] double scale_of(const AttentionProblem& problem);

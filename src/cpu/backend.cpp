@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/environment.hpp"
+#include "core/features.hpp"
 #include "core/problem.hpp"
 #include "cpu/launcher.hpp"
 #include "cpu/processor.hpp"
@@ -57,6 +58,7 @@ class CpuKernel final : public Kernel {
                     isa_ == CpuIsa::avx2 ? "AVX2 with FMA and F16C" : "AVX-512 with VNNI and BF16",
                     ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));
     }
+    if (const auto feature = first_feature(problem)) return refuse("has no support for ", *feature);
     if (const int64_t dim = std::max(problem.query.dim(), problem.value.dim()); dim > kMaxHeadDim) {
       return refuse("the head dim is ", dim, ", above its limit of ", kMaxHeadDim);
     }

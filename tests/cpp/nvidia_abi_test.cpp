@@ -43,7 +43,7 @@ std::vector<std::string> signature(std::type_identity<Returned (*)(Arguments...)
             signature(std::type_identity<decltype(&::function)>{}))
 
 TEST(NvidiaAbi, DriverFunctions) {
-  static_assert(sizeof(Driver) == 18 * sizeof(void*), "List any new function below.");
+  static_assert(sizeof(Driver) == 21 * sizeof(void*), "List any new function below.");
   EXPECT_DECLARED(Driver, cuInit);
   EXPECT_DECLARED(Driver, cuDriverGetVersion);
   EXPECT_DECLARED(Driver, cuGetErrorString);
@@ -56,6 +56,9 @@ TEST(NvidiaAbi, DriverFunctions) {
   EXPECT_DECLARED(Driver, cuCtxGetCurrent);
   EXPECT_DECLARED(Driver, cuCtxPushCurrent_v2);
   EXPECT_DECLARED(Driver, cuCtxPopCurrent_v2);
+  EXPECT_DECLARED(Driver, cuStreamIsCapturing);
+  EXPECT_DECLARED(Driver, cuStreamSynchronize);
+  EXPECT_DECLARED(Driver, cuMemcpyDtoHAsync_v2);
   EXPECT_DECLARED(Driver, cuLibraryLoadData);
   EXPECT_DECLARED(Driver, cuLibraryGetKernel);
   EXPECT_DECLARED(Driver, cuKernelGetFunction);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/portability.hpp"
+#include "common/elements.hpp"
 
 #define FOVEAL_DEVICE __device__ __forceinline__
 /// Every loop over registers needs this: an index known only at run time moves them to memory.
@@ -11,8 +11,6 @@ namespace foveal::cuda {
 inline constexpr u32 kAllLanes = 0xFFFFFFFF;
 inline constexpr float kFloatMax = 0x1.FFFFFEp127F;
 inline constexpr float kSmallestNormal = 0x1p-126F;
-
-FOVEAL_DEVICE float infinity() { return __int_as_float(0x7F800000); }
 
 /// A boolean that a generic lambda can test at compile time.
 template <bool Value>

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "common/divisor.hpp"
+#include "foveal/dtype.hpp"
 
 namespace foveal::cuda {
-
-enum class Element { float16, bfloat16 };
 
 /// A caller's [batch, heads, tokens, dim] tensor. Its rows are contiguous and 16-byte aligned.
 struct TensorView {

@@ -10,7 +10,7 @@ inline constexpr float kInt8Max = 127;
 inline constexpr float kE4m3Max = 448;
 
 /// Adjacent channels of one token, as they lie in the caller's tensor.
-template <Element E, int Count>
+template <DType E, int Count>
 struct Channels {
   Vector<u32, Count / 2> pairs;
 
@@ -41,7 +41,7 @@ template <int Count>
 struct Mixed {
   float values[Count];
 
-  template <Element E>
+  template <DType E>
   static FOVEAL_DEVICE Mixed of(const Channels<E, Count>& token, const float (&centre)[Count]) {
     // Quartering first keeps the sums within range.
     const auto quarter = [&](int c) { return fmaf(token[c], 0.25F, -0.25F * centre[c]); };

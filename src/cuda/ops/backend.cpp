@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "cuda/ops/general_forward.hpp"
 #include "cuda/ops/hopper_forward.hpp"
+#include "cuda/ops/merge.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -16,11 +18,13 @@ KernelList kernels() {
   for (const Precision precision : kFastestFirst) {
     list.push_back(std::make_unique<HopperForwardKernel>(precision));
   }
+  list.push_back(std::make_unique<GeneralForwardKernel>());
   return list;
 }
 
 std::vector<Program> all_programs() {
-  std::vector<Program> all;
+  std::vector<Program> all = GeneralForwardKernel::sample_programs(90);
+  all.push_back(merge_program(90));
   for (const Precision precision : kFastestFirst) {
     std::ranges::move(HopperForwardKernel(precision).programs(), std::back_inserter(all));
   }

@@ -10,7 +10,7 @@ namespace foveal::cuda {
 
 [[nodiscard]] KernelList kernels();
 
-/// Every program that those kernels can ask for, so that all can be compiled with no GPU present.
+/// Every program of the tuned kernels and a sample of the others, to be compiled with no GPU.
 [[nodiscard]] std::vector<Program> all_programs();
 
 }  // namespace foveal::cuda

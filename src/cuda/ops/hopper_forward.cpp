@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/features.hpp"
 #include "core/problem.hpp"
 #include "cuda/ops/hopper_cost.hpp"
 #include "cuda/ops/hopper_launcher.hpp"
@@ -14,7 +15,7 @@ namespace {
 constexpr std::array kHeadDims{64, 128};
 constexpr int kSharedBytes = 227 * 1024;  // The same on every sm_90.
 
-ForwardConfig config_of(Precision precision, Element element, int head_dim, bool with_lse) {
+ForwardConfig config_of(Precision precision, DType element, int head_dim, bool with_lse) {
   constexpr int kMaxStages = 4;
   ForwardConfig config{.element = element,
                        .head_dim = head_dim,
@@ -54,6 +55,7 @@ HopperForwardKernel::HopperForwardKernel(Precision precision)
 Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
                                      const DeviceInfo& device) const {
   if (device.sm != 90) return refuse("needs sm_90, but the device is sm_", device.sm);
+  if (const auto feature = first_feature(problem)) return refuse("has no support for ", *feature);
   if (problem.query.dtype == DType::float32) {
     return refuse("needs float16 or bfloat16, but the tensors are float32");
   }
@@ -90,7 +92,7 @@ TileSchedule HopperForwardKernel::schedule_of(const AttentionProblem& problem,
                                               const DeviceInfo& device) {
   const int64_t heads = problem.query.batch() * problem.query.heads();
   int64_t group_heads = 1;
-  if (problem.causal != Causal::none) {
+  if (const Mask mask = mask_of(problem); mask.key_end(0) < mask.keys) {
     // Larger groups even out better. The L2 cache has two halves, and each may hold a copy.
     const int64_t head_bytes = std::max<int64_t>(
         1, 2 * problem.key.tokens() * problem.key.dim() * size_of(problem.key.dtype));
@@ -105,7 +107,7 @@ std::unique_ptr<Launcher> HopperForwardKernel::prepare(const AttentionProblem& p
                                                        const DeviceInfo& device) const {
   // With no keys there is nothing to quantise, and every precision writes the same zeros.
   const Precision arithmetic = mask_of(problem).keys == 0 ? Precision::exact : precision();
-  const ForwardConfig config = config_of(arithmetic, element_of(problem.query.dtype),
+  const ForwardConfig config = config_of(arithmetic, problem.query.dtype,
                                          static_cast<int>(problem.query.dim()), problem.with_lse);
   compile_together(programs_of(config));
   return std::make_unique<HopperLauncher>(problem, config, schedule_of(problem, device));
@@ -113,7 +115,7 @@ std::unique_ptr<Launcher> HopperForwardKernel::prepare(const AttentionProblem& p
 
 std::vector<Program> HopperForwardKernel::programs() const {
   std::vector<Program> all;
-  for (const Element element : {Element::float16, Element::bfloat16}) {
+  for (const DType element : {DType::float16, DType::bfloat16}) {
     for (const int head_dim : kHeadDims) {
       for (const bool with_lse : {false, true}) {
         std::ranges::move(programs_of(config_of(precision(), element, head_dim, with_lse)),

@@ -1,14 +1,10 @@
 #include "cuda/ops/launch_support.hpp"
 
+#include "core/problem.hpp"
+
 namespace foveal::cuda {
 
-Element element_of(DType dtype) {
-  return dtype == DType::float16 ? Element::float16 : Element::bfloat16;
-}
-
-const char* spelling_of(Element element) {
-  return element == Element::float16 ? "Element::float16" : "Element::bfloat16";
-}
+std::string spelling_of(DType dtype) { return concat("foveal::DType::", name_of(dtype)); }
 
 Refusal why_unaligned(const char* name, const TensorDesc& tensor) {
   if (tensor.empty()) return std::nullopt;
@@ -29,10 +25,6 @@ Refusal why_unaligned(const char* name, const TensorDesc& tensor) {
     }
   }
   return std::nullopt;
-}
-
-int64_t stride_bytes(const TensorDesc& tensor, size_t axis) {
-  return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
 }
 
 TensorView view_of(const TensorDesc& tensor) {

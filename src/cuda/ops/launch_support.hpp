@@ -8,17 +8,11 @@
 
 namespace foveal::cuda {
 
-/// For a 16-bit type.
-[[nodiscard]] Element element_of(DType dtype);
-
 /// As kernel source spells it.
-[[nodiscard]] const char* spelling_of(Element element);
+[[nodiscard]] std::string spelling_of(DType dtype);
 
 /// Why the tensor's rows cannot be moved 16 bytes at a time.
 [[nodiscard]] Refusal why_unaligned(const char* name, const TensorDesc& tensor);
-
-/// Zero for an axis of one element, whose stride may be anything.
-[[nodiscard]] int64_t stride_bytes(const TensorDesc& tensor, size_t axis);
 
 /// Without an address, which a plan does not know.
 [[nodiscard]] TensorView view_of(const TensorDesc& tensor);

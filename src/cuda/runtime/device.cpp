@@ -74,6 +74,23 @@ int driver_version() {
   return version;
 }
 
+bool is_capturing(int device_index, void* stream) {
+  const ContextScope context(device_index);
+  int status = 0;
+  check(driver().cuStreamIsCapturing(stream, &status), "asking for a stream's state");
+  return status != 0;
+}
+
+std::vector<std::byte> read(int device_index, const void* address, size_t bytes, void* stream) {
+  const ContextScope context(device_index);
+  std::vector<std::byte> copy(bytes);
+  check(driver().cuMemcpyDtoHAsync_v2(copy.data(), reinterpret_cast<uintptr_t>(address), bytes,
+                                      stream),
+        "reading from the GPU");
+  check(driver().cuStreamSynchronize(stream), "waiting for the GPU");
+  return copy;
+}
+
 ContextScope::ContextScope(int device_index) {
   ContextHandle needed = primary_context(device_index);
   ContextHandle current = nullptr;

@@ -1,7 +1,9 @@
 // The GPUs of this machine, and their contexts.
 #pragma once
 
+#include <cstddef>
 #include <span>
+#include <vector>
 
 #include "core/device_info.hpp"
 
@@ -12,6 +14,13 @@ namespace foveal::cuda {
 [[nodiscard]] const DeviceInfo& device_info(int index);
 /// 13000 for a driver that runs CUDA 13.0.
 [[nodiscard]] int driver_version();
+
+/// Whether the stream is being recorded into a graph, and so cannot be waited for.
+[[nodiscard]] bool is_capturing(int device_index, void* stream);
+
+/// Device memory, as it is once the stream's earlier work is done. Waits for that.
+[[nodiscard]] std::vector<std::byte> read(int device_index, const void* address, size_t bytes,
+                                          void* stream);
 
 /// Makes a device's primary context current, then restores the thread's own. The caller may have
 /// another device current, or, in a new thread, none.

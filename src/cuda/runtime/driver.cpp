@@ -39,6 +39,9 @@ Driver load_driver() {
   FOVEAL_BIND(cuCtxGetCurrent);
   FOVEAL_BIND(cuCtxPushCurrent_v2);
   FOVEAL_BIND(cuCtxPopCurrent_v2);
+  FOVEAL_BIND(cuStreamIsCapturing);
+  FOVEAL_BIND(cuStreamSynchronize);
+  FOVEAL_BIND(cuMemcpyDtoHAsync_v2);
   FOVEAL_BIND(cuLibraryLoadData);
   FOVEAL_BIND(cuLibraryGetKernel);
   FOVEAL_BIND(cuKernelGetFunction);

@@ -42,6 +42,9 @@ struct Driver {
   Result (*cuCtxGetCurrent)(ContextHandle* context);
   Result (*cuCtxPushCurrent_v2)(ContextHandle context);
   Result (*cuCtxPopCurrent_v2)(ContextHandle* context);
+  Result (*cuStreamIsCapturing)(void* stream, int* status);
+  Result (*cuStreamSynchronize)(void* stream);
+  Result (*cuMemcpyDtoHAsync_v2)(void* destination, uint64_t source, size_t bytes, void* stream);
   Result (*cuLibraryLoadData)(LibraryHandle* library, const void* code, int* jit_options,
                               void** jit_values, unsigned jit_count, int* options, void** values,
                               unsigned count);

@@ -145,7 +145,7 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       // A NaN in Q or K makes a NaN scale, and so weights of 0: 0 / 0 brings the NaN back.
-      const float sum = mass.sums[row] > 0 ? mass.sums[row] : __int_as_float(0x7FC00000);
+      const float sum = mass.sums[row] > 0 ? mass.sums[row] : quiet_nan();
       inverses[row] = ptx::reciprocal(sum);
       results.log2_sums[row] = mass.references[row] + (__log2f(sum) - Coder::kTopLog2);
     }

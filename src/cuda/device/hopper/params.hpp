@@ -18,7 +18,7 @@ inline constexpr int kForwardThreads = (kConsumers + 1) * kWarpgroupThreads;
 inline constexpr int kPanelRowBytes = 128;
 
 struct ForwardConfig {
-  Element element;
+  DType element;
   int head_dim;
   bool int8_scores;    ///< Otherwise Q·K is taken in the input type.
   bool fp8_values;     ///< Otherwise P·V is.

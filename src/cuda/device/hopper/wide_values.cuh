@@ -105,7 +105,7 @@ class WideValues {
   static constexpr int kBankTiles = 64;
   /// A new maximum gets the weight 2^kTopExponent. In float16 that keeps a long faint tail out of
   /// the subnormals; bfloat16 has range below, and needs it above, for large values.
-  static constexpr float kTopExponent = Config.element == Element::float16 ? 7 : -8;
+  static constexpr float kTopExponent = Config.element == DType::float16 ? 7 : -8;
   static constexpr float kMaxExponent = kTopExponent + 8;
 
   FOVEAL_DEVICE bool overflows(int row, float top) const {
@@ -152,9 +152,9 @@ class WideValues {
       FOVEAL_UNROLL
       for (int i = 8 * group; i < 8 * group + 8; i += 2) {
         u32& pair = pairs[i / 2 % 4];
-        pair = ptx::pack_pair<Element::bfloat16>(output_[i], output_[i + 1]);
-        output_[i] -= ptx::unpack_pair<Element::bfloat16>(pair, 0);
-        output_[i + 1] -= ptx::unpack_pair<Element::bfloat16>(pair, 1);
+        pair = ptx::pack_pair<DType::bfloat16>(output_[i], output_[i + 1]);
+        output_[i] -= ptx::unpack_pair<DType::bfloat16>(pair, 0);
+        output_[i + 1] -= ptx::unpack_pair<DType::bfloat16>(pair, 1);
       }
       shared_.banked[group][thread] = pairs;
     }
@@ -166,7 +166,7 @@ class WideValues {
     const u32 thread = thread_index();
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 8; ++group) {
-      const Channels<Element::bfloat16, 8> banked{shared_.banked[group][thread]};
+      const Channels<DType::bfloat16, 8> banked{shared_.banked[group][thread]};
       FOVEAL_UNROLL
       for (int i = 8 * group; i < 8 * group + 8; ++i) {
         output_[i] = fmaf(banked[i % 8], bank_factors_[row_of(i)], output_[i]);

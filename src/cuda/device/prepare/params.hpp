@@ -6,7 +6,7 @@
 namespace foveal::cuda {
 
 struct PrepareConfig {
-  Element element;
+  DType element;
   int head_dim;
   bool with_values;  ///< Otherwise only K is quantised.
 };

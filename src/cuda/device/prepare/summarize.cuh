@@ -6,7 +6,7 @@
 namespace foveal::cuda {
 
 /// The extremes of each channel over some tokens. A NaN becomes both.
-template <Element E, int Count>
+template <DType E, int Count>
 struct ChannelRange {
   Channels<E, Count> low, high;
 

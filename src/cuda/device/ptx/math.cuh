@@ -30,10 +30,10 @@ FOVEAL_DEVICE float fma_saturated(float a, float b, float c) {
 
 // A "pair" is two 16-bit numbers in a register, the first in the low half.
 
-template <Element E>
+template <DType E>
 FOVEAL_DEVICE u32 pack_pair(float first, float second) {
   u32 pair;
-  if constexpr (E == Element::float16) {
+  if constexpr (E == DType::float16) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
@@ -41,9 +41,9 @@ FOVEAL_DEVICE u32 pack_pair(float first, float second) {
   return pair;
 }
 
-template <Element E>
+template <DType E>
 FOVEAL_DEVICE float unpack_pair(u32 pair, int half) {
-  if constexpr (E == Element::float16) {
+  if constexpr (E == DType::float16) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair >> 16 * half)));
     return value;
@@ -53,9 +53,9 @@ FOVEAL_DEVICE float unpack_pair(u32 pair, int half) {
 }
 
 #define FOVEAL_PAIR_OPERATION(name, instruction)                 \
-  template <Element E>                                           \
+  template <DType E>                                             \
   FOVEAL_DEVICE u32 name(u32 a, u32 b) {                         \
-    if constexpr (E == Element::float16) {                       \
+    if constexpr (E == DType::float16) {                         \
       asm(instruction ".f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));  \
     } else {                                                     \
       asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \

@@ -83,9 +83,9 @@ FOVEAL_DEVICE void pin(T (&registers)[Count]) {
 // clang-format on
 
 /// Both operands in shared memory, the summed axis contiguous. Without `add`, d is overwritten.
-template <Element E>
+template <DType E>
 FOVEAL_DEVICE void wgmma(float (&d)[64], Descriptor a, Descriptor b, bool add) {
-  if constexpr (E == Element::float16) {
+  if constexpr (E == DType::float16) {
     FOVEAL_FROM_SHARED("m64n128k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
   } else {
     FOVEAL_FROM_SHARED("m64n128k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
@@ -97,12 +97,12 @@ FOVEAL_DEVICE void wgmma_int8(int (&d)[64], Descriptor a, Descriptor b, bool add
 }
 
 /// `a` is four registers; `b` has d's columns contiguous, as V has in a caller's tensor.
-template <Element E, int Count>
+template <DType E, int Count>
 FOVEAL_DEVICE void wgmma_transposed(float (&d)[Count], const u32* a, Descriptor b) {
   static_assert(Count == 32 || Count == 64);
-  if constexpr (E == Element::float16 && Count == 32) {
+  if constexpr (E == DType::float16 && Count == 32) {
     FOVEAL_FROM_REGISTERS("m64n64k16.f32.f16.f16", 32, "{%32, %33, %34, %35}, %36", ", 1, 1, 1");
-  } else if constexpr (E == Element::float16) {
+  } else if constexpr (E == DType::float16) {
     FOVEAL_FROM_REGISTERS("m64n128k16.f32.f16.f16", 64, "{%64, %65, %66, %67}, %68", ", 1, 1, 1");
   } else if constexpr (Count == 32) {
     FOVEAL_FROM_REGISTERS("m64n64k16.f32.bf16.bf16", 32, "{%32, %33, %34, %35}, %36", ", 1, 1, 1");

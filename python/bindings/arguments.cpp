@@ -1,0 +1,59 @@
+#include "arguments.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include "core/text.hpp"
+
+namespace nb = nanobind;
+
+namespace foveal::python {
+namespace {
+
+Device parse_device(const char* operation, const char* name, std::string_view kind, int index) {
+  if (kind == "cpu") return {};
+  if (kind == "cuda") return {DeviceKind::cuda, index};
+  fail(ErrorCode::unsupported, operation, ": ", name, " is on a ", kind,
+       " device. Move it to the CPU or a CUDA GPU.");
+}
+
+}  // namespace
+
+std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
+
+std::string_view text_of(nb::handle object) {
+  std::string_view text;
+  nb::try_cast(object, text);
+  return text;
+}
+
+DType parse_dtype(const char* operation, const char* name, std::string_view text) {
+  for (int i = 0; i <= static_cast<int>(DType::int64); ++i) {
+    if (text == name_of(static_cast<DType>(i))) return static_cast<DType>(i);
+  }
+  fail(ErrorCode::unsupported, operation, ": ", name, " is ", text,
+       ". Convert it to bfloat16, float16 or float32, a mask to bool, or lengths to int32.");
+}
+
+Tensor parse_tensor(const char* operation, const char* name, nb::handle fields, const char* axes) {
+  const auto items = nb::cast<nb::tuple>(fields);
+  const nb::object shape = items[1];
+  const nb::object strides = items[2];
+  const size_t rank = nb::len(shape);
+  if (axes != nullptr ? rank != 4 : rank > 4) {
+    fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(shape)),
+         axes != nullptr ? concat(", but needs four axes. View it as ", axes, ".")
+                         : ", but may have four axes at most. Flatten its leading ones.");
+  }
+  Tensor tensor{{.shape = {1, 1, 1, 1}}, pointer(nb::cast<uintptr_t>(items[0]))};
+  TensorDesc& description = tensor.description;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    description.shape[4 - rank + axis] = nb::cast<int64_t>(shape[axis]);
+    description.strides[4 - rank + axis] = nb::cast<int64_t>(strides[axis]);
+  }
+  description.alignment_bytes = alignment_of(tensor.data);
+  description.dtype = parse_dtype(operation, name, text_of(items[3]));
+  description.device = parse_device(operation, name, text_of(items[4]), nb::cast<int>(items[5]));
+  return tensor;
+}
+
+}  // namespace foveal::python

@@ -1,0 +1,101 @@
+// Where each sequence of a call lies, and its mask. Lengths and offsets come from the device and
+// may hold anything: whatever they hold, every range given here lies inside the tensors.
+#pragma once
+
+#include "common/elements.hpp"
+#include "common/mask.hpp"
+
+namespace foveal {
+
+template <class T>
+FOVEAL_INLINE constexpr int clamped(T value, int low, int high) {
+  return int(larger(T(low), smaller(value, T(high))));
+}
+
+/// The band of keys round each query's own position, before any length is known.
+struct Band {
+  static constexpr i64 kUnbounded = i64(1) << 40;
+
+  bool from_end = false;  ///< Whether the last query is level with the last key.
+  i64 shift = 0;          ///< Otherwise, the key that the first query is level with.
+  i64 left = kUnbounded;
+  i64 right = kUnbounded;
+};
+
+/// A batch item, or a packed sequence. Its mask counts tokens from its first query and first key.
+struct Sequence {
+  i64 batch;
+  int first_query;
+  int first_key;  ///< The first that some query sees.
+  i64 level_key;  ///< The key, counted from first_key, that the first query is level with.
+  Mask mask;
+};
+
+/// What one query sees. Keys are counted as in the tensor.
+struct QueryReach {
+  i64 sequence;  ///< -1 for a packed token that belongs to none.
+  int key_begin, key_end;
+  i64 level_key;
+};
+
+struct Sequences {
+  i64 count;
+  int queries, keys;  ///< Of the tensors.
+  Band band;
+  ElementView query_offsets, key_offsets;  ///< [count + 1] each, if the sequences are packed.
+  ElementView key_lengths;                 ///< [count]
+
+  [[nodiscard]] FOVEAL_INLINE constexpr bool packed() const { return query_offsets.present; }
+
+  /// Whether at() reads memory. If not, all sequences differ in `batch` alone.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool ragged() const {
+    return packed() || key_lengths.present;
+  }
+
+  [[nodiscard]] FOVEAL_INLINE Sequence at(i64 index) const {
+    int first_query = 0, end_query = queries, first_key = 0, end_key = keys;
+    if (packed()) {
+      first_query = clamped(query_offsets.integer(index), 0, queries);
+      end_query = clamped(query_offsets.integer(index + 1), first_query, queries);
+      first_key = clamped(key_offsets.integer(index), 0, keys);
+      end_key = clamped(key_offsets.integer(index + 1), first_key, keys);
+    }
+    int key_count = end_key - first_key;
+    if (key_lengths.present) key_count = clamped(key_lengths.integer(index), 0, key_count);
+    Sequence sequence = of_lengths(end_query - first_query, key_count);
+    sequence.batch = packed() ? 0 : index;
+    sequence.first_query = first_query;
+    sequence.first_key += first_key;
+    return sequence;
+  }
+
+  /// A sequence of these lengths at the start of the tensors.
+  [[nodiscard]] FOVEAL_INLINE constexpr Sequence of_lengths(int query_count, int key_count) const {
+    const i64 level = band.from_end ? key_count - query_count : band.shift;
+    const int end = query_count == 0 ? 0 : clamped(level + band.right + query_count, 0, key_count);
+    const int begin = clamped(level - band.left, 0, end);
+    const auto bounded = [&](i64 edge) { return clamped(edge - begin, -query_count, end - begin); };
+    return {
+        0, 0, begin, level - begin,
+        Mask{query_count, end - begin, bounded(level + band.right), bounded(level - band.left)}};
+  }
+
+  [[nodiscard]] FOVEAL_INLINE QueryReach reach_of(i64 batch, int query) const {
+    i64 index = batch;
+    if (packed()) {
+      if (count == 0) return {-1, 0, 0, 0};
+      for (i64 end = count; end - index > 1;) {
+        const i64 middle = (index + end) / 2;
+        (query_offsets.integer(middle) <= query ? index : end) = middle;
+      }
+    }
+    const Sequence sequence = at(index);
+    const int row = query - sequence.first_query;
+    if (row < 0 || row >= sequence.mask.queries) return {-1, 0, 0, 0};
+    return {index, sequence.first_key + sequence.mask.key_begin(row),
+            sequence.first_key + sequence.mask.key_end(row),
+            sequence.first_key + sequence.level_key + row};
+  }
+};
+
+}  // namespace foveal

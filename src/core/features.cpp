@@ -1,0 +1,81 @@
+#include "core/features.hpp"
+
+#include "core/extras.hpp"
+#include "core/problem.hpp"
+
+namespace foveal {
+namespace {
+
+ElementView view_if_any(const std::optional<TensorDesc>& tensor, const void* address) {
+  return tensor ? element_view(*tensor, address) : ElementView{};
+}
+
+Band band_of(const AttentionProblem& problem) {
+  const auto bounded = [](std::optional<int64_t> reach) {
+    return smaller<i64>(reach.value_or(Band::kUnbounded), Band::kUnbounded);
+  };
+  return {.from_end = problem.diagonal.anchor == Anchor::bottom_right,
+          .shift = problem.diagonal.offset,
+          .left = bounded(problem.window_left),
+          .right = problem.causal ? 0 : bounded(problem.window_right)};
+}
+
+}  // namespace
+
+ElementView element_view(const TensorDesc& tensor, const void* address) {
+  ElementView view{
+      .data = static_cast<u8*>(const_cast<void*>(address)), .dtype = tensor.dtype, .present = true};
+  for (size_t axis = 0; axis < 4; ++axis) view.stride_bytes[axis] = stride_bytes(tensor, axis);
+  return view;
+}
+
+int64_t sequence_count(const AttentionProblem& problem) {
+  const auto& offsets = problem.extras.query_offsets;
+  return offsets ? offsets->dim() - 1 : problem.query.batch();
+}
+
+Sequences sequences_of(const AttentionProblem& problem,
+                       const AttentionExtras<const void*>& addresses) {
+  const auto& extras = problem.extras;
+  const ElementView query_offsets = view_if_any(extras.query_offsets, addresses.query_offsets);
+  return {.count = sequence_count(problem),
+          .queries = static_cast<int>(problem.query.tokens()),
+          .keys = static_cast<int>(problem.key.tokens()),
+          .band = band_of(problem),
+          .query_offsets = query_offsets,
+          .key_offsets = extras.key_offsets
+                             ? element_view(*extras.key_offsets, addresses.key_offsets)
+                             : query_offsets,
+          .key_lengths = view_if_any(extras.key_lengths, addresses.key_lengths)};
+}
+
+ScoreTerms score_terms_of(const AttentionProblem& problem,
+                          const AttentionExtras<const void*>& addresses) {
+  const auto& extras = problem.extras;
+  return {.scale = static_cast<float>(scale_of(problem)),
+          .softcap = static_cast<float>(problem.softcap.value_or(0)),
+          .bias_before_scale = problem.bias_before_scale,
+          .mask_block_queries = Divisor(static_cast<int>(problem.mask_block[0])),
+          .mask_block_keys = Divisor(static_cast<int>(problem.mask_block[1])),
+          .mask = view_if_any(extras.mask, addresses.mask),
+          .bias = view_if_any(extras.bias, addresses.bias),
+          .alibi_slopes = view_if_any(extras.alibi_slopes, addresses.alibi_slopes),
+          .sinks = view_if_any(extras.sinks, addresses.sinks),
+          .query_scale = view_if_any(extras.query_scale, addresses.query_scale),
+          .key_scale = view_if_any(extras.key_scale, addresses.key_scale),
+          .value_scale = view_if_any(extras.value_scale, addresses.value_scale)};
+}
+
+std::optional<std::string> first_feature(const AttentionProblem& problem) {
+  for (const Extra& extra : kExtras) {
+    if (problem.extras.*extra.tensor) return extra.name;
+  }
+  if (problem.softcap) return "softcap";
+  const Sequence sequence = whole_sequence(problem);
+  if (sequence.first_key > 0 || sequence.mask.slides()) return "a window's left edge";
+  if (is_float8(problem.query.dtype)) return "FP8 inputs";
+  if (problem.output.dtype != problem.query.dtype) return "an output of another type";
+  return std::nullopt;
+}
+
+}  // namespace foveal

@@ -1,0 +1,26 @@
+// A valid problem's masks and score terms, in the form that kernels read.
+#pragma once
+
+#include "common/score_terms.hpp"
+#include "common/sequences.hpp"
+#include "foveal/attention.hpp"
+
+namespace foveal {
+
+/// Without `address`, for a plan.
+[[nodiscard]] ElementView element_view(const TensorDesc& tensor, const void* address = nullptr);
+
+/// The batch items, or the packed sequences.
+[[nodiscard]] int64_t sequence_count(const AttentionProblem& problem);
+
+/// Without `addresses`, these serve for planning only.
+[[nodiscard]] Sequences sequences_of(const AttentionProblem& problem,
+                                     const AttentionExtras<const void*>& addresses = {});
+[[nodiscard]] ScoreTerms score_terms_of(const AttentionProblem& problem,
+                                        const AttentionExtras<const void*>& addresses = {});
+
+/// The first option in use that a kernel cannot honour by mask_of() and scale_of() alone, worded
+/// to follow "has no support for".
+[[nodiscard]] std::optional<std::string> first_feature(const AttentionProblem& problem);
+
+}  // namespace foveal

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "common/merge_rows.hpp"
+
+namespace foveal::cpu {
+
+void merge(const MergeParams& params, int threads);
+
+}  // namespace foveal::cpu

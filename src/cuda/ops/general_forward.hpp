@@ -1,0 +1,24 @@
+// The last GPU row of the kernel table: slow, but it runs what the tuned kernels refuse.
+#pragma once
+
+#include "core/kernel.hpp"
+#include "cuda/runtime/program.hpp"
+
+namespace foveal::cuda {
+
+class GeneralForwardKernel final : public Kernel {
+ public:
+  GeneralForwardKernel() : Kernel("general_exact", DeviceKind::cuda, Precision::exact) {}
+
+  [[nodiscard]] Refusal why_not(const AttentionProblem& problem,
+                                const DeviceInfo& device) const override;
+  [[nodiscard]] Refusal why_slower(const AttentionProblem& problem,
+                                   const DeviceInfo& device) const override;
+  [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
+                                                  const DeviceInfo& device) const override;
+
+  /// Each input type and each width once, for this compute capability.
+  [[nodiscard]] static std::vector<Program> sample_programs(int sm);
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "common/merge_rows.hpp"
+#include "cuda/runtime/program.hpp"
+
+namespace foveal::cuda {
+
+[[nodiscard]] Program merge_program(int sm);
+
+void merge(const MergeParams& params, int device_index, void* stream);
+
+}  // namespace foveal::cuda
