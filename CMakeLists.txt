@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(foveal LANGUAGES CXX)
 
-option(FOVEAL_PYTHON "Build the Python module" ${SKBUILD})
+option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests, if GoogleTest is installed" OFF)
 option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from foveal import _yardstick
+from support.emulation import emulate
 from support.kernels import PRECISIONS
 
 HEADS = 2
@@ -72,4 +73,8 @@ def test_a_row_maximum_that_keeps_rising_adds_no_error(kernel, score_std):
     q *= score_std
     out, _ = kernel.check(q, k, v)
     allowed = max(budget(kind, 16896, kernel.precision) for kind in ("normal", "peaked"))
-    assert _yardstick.error_percent(out, _yardstick.reference(q, k, v)[0]) <= allowed
+    expected = _yardstick.reference(q, k, v)[0]
+    assert _yardstick.error_percent(out, expected) <= allowed
+    if kernel.lse_changes_output:  # At a spread of 2, SageAttention 2's method itself gives 4.1.
+        emulated = _yardstick.error_percent(emulate(q, k, v, kernel.precision)[0], expected)
+        assert _yardstick.error_percent(kernel(q, k, v), expected) <= max(allowed, 1.02 * emulated)

@@ -105,9 +105,9 @@ def test_shifted_query_channels_stay_finite(kernel):
 @pytest.mark.parametrize("causal", [False, "bottom_right"])
 @pytest.mark.parametrize("key_mean", [3, -3])
 @pytest.mark.parametrize("dim", HEAD_DIMS)
-def test_lse_is_of_the_callers_keys_not_the_centred_ones(kernel, dim, key_mean, causal):
-    # BF16's spacing near 6 is about one INT8 step, which would make the rounding errors line up.
-    q, k, v = kernel.inputs(heads=4, kv_heads=2, dim=dim, dtype=torch.float16)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_lse_is_of_the_callers_keys_not_the_centred_ones(kernel, dtype, dim, key_mean, causal):
+    q, k, v = kernel.inputs(heads=4, kv_heads=2, dim=dim, dtype=dtype)
     k[:, 0] += key_mean
     k[:, 1] -= 2 * key_mean
     kernel.check(q, k, v, causal=causal)
@@ -159,6 +159,7 @@ def test_nan_and_infinity_are_never_hidden_and_stay_in_their_head(kernel, name, 
     clean = kernel(**inputs, return_lse=True)
     inputs[name][1, 1, token, 9] = poison
     results = kernel(**inputs, return_lse=True)
+    assert_same(kernel(**inputs).isfinite(), results[0].isfinite())
     expected = reference(**inputs)
     assert not expected[0].isfinite().all()
     for result, plain, unpoisoned in zip(results, expected, clean, strict=True):
@@ -175,9 +176,10 @@ def test_repeated_calls_are_bit_equal(kernel, causal):
         assert_same(kernel(*inputs, causal=causal, return_lse=True), first)
 
 
-def test_asking_for_the_lse_does_not_change_the_output(kernel):
+def test_asking_for_the_lse_changes_the_output_only_where_documented(kernel):
     inputs = kernel.inputs()
-    assert_same(kernel(*inputs), kernel(*inputs, return_lse=True)[0])
+    same = torch.equal(kernel(*inputs), kernel(*inputs, return_lse=True)[0])
+    assert same != kernel.lse_changes_output
 
 
 def test_one_batch_item_never_affects_another(kernel):

@@ -39,7 +39,8 @@ bool can_sum_to(std::span<const Term> terms, int64_t target, int& budget) {
   for (const Term& term : terms.subspan(1)) reach_of_rest += term.step * term.last;
   const int64_t first = std::max<int64_t>(0, (target - reach_of_rest + step - 1) / step);
   for (int64_t i = first; i <= std::min(last, target / step); ++i) {
-    if (--budget < 0 || can_sum_to(terms.subspan(1), target - i * step, budget)) return true;
+    --budget;
+    if (budget < 0 || can_sum_to(terms.subspan(1), target - i * step, budget)) return true;
   }
   return false;
 }

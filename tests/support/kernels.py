@@ -57,6 +57,11 @@ class Kernel:
     def forcing(self):
         return {"kernel": self.name, "precision": self.precision}
 
+    @property
+    def lse_changes_output(self):
+        """Whether asking for the log-sum-exp makes it round its weights another way."""
+        return self.name == "hopper_fast"
+
     def why_absent(self):
         if self.device == "cuda":
             return why_no_gpu()
@@ -77,6 +82,8 @@ class Kernel:
         """Runs, asserts the error promise, and returns the output and the log-sum-exp."""
         out, lse = self(q, k, v, return_lse=True, **options)
         assert_accurate(out, lse, q, k, v, self.precision, **options)
+        if self.lse_changes_output:
+            assert_accurate(self(q, k, v, **options), lse, q, k, v, self.precision, **options)
         return out, lse
 
 

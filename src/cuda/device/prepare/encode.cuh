@@ -42,11 +42,11 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
     const i64 slot = span.tile_in_batch(tile);
     if (threadIdx.x % 32 == 0)
       result.scales[slot * kKeyScalesPerTile + threadIdx.x / 32] = quantum.step;
-    u8* codes = result.codes + slot * Work::kTileCodeBytes;
+    u8* codes = result.codes + slot * Work::kTileCodeBytes +
+                swizzled<Config.head_dim>(key_of(0), first_channel);
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i) {
-      store(codes + swizzled<Config.head_dim>(key_of(i), first_channel),
-            keys[i].int8_codes(quantum.inverse));
+      store(codes + 8 * i * Config.head_dim, keys[i].int8_codes(quantum.inverse));
     }
   }
 }
