@@ -1,5 +1,6 @@
 """Fixtures that spread a test over kernels and devices, and keep the suite apart from the user."""
 
+import dataclasses
 import fcntl
 import os
 import tempfile
@@ -16,6 +17,7 @@ from support.kernels import KERNELS, why_no_gpu  # noqa: E402
 
 def pytest_configure(config):
     os.environ.pop("FOVEAL_CPU_ISA", None)
+    os.environ.pop("FOVEAL_CHECK", None)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
     else:  # The workers of pytest-xdist inherit this folder, and so share their kernels.
@@ -33,7 +35,7 @@ def _is_meaningful(item):
     kernel = parameters.get("kernel")
     if kernel not in KERNELS:
         return True
-    if kernel.device == "cuda" and parameters.get("dtype") is torch.float32:
+    if kernel.family == "hopper" and parameters.get("dtype") is torch.float32:
         return False
     return all(
         getattr(kernel, attribute) in ([wanted] if isinstance(wanted, str) else wanted)
@@ -62,6 +64,8 @@ def kernel(request):
     """Every kernel in turn. `@pytest.mark.kernels(precision=..., device=...)` narrows the list."""
     if reason := request.param.why_absent():
         pytest.skip(reason)
+    if request.param.family == "hopper" and request.node.get_closest_marker("hopper_may_refuse"):
+        return dataclasses.replace(request.param, may_refuse=True)
     return request.param
 
 

@@ -1,7 +1,6 @@
 """A call is honoured or refused, with a message that names the cause and a way out."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch.autograd import forward_ad
 import foveal
 from support.kernels import random_inputs
 from support.processes import run_python
+from support.refusals import refusal
 
 Q_SHAPE = (2, 4, 8, 64)
 KV_SHAPE = (2, 2, 16, 64)
@@ -17,10 +17,6 @@ KV_SHAPE = (2, 2, 16, 64)
 
 def arguments(device="cpu"):
     return dict(zip("qkv", random_inputs(device, 8, 16, heads=4, kv_heads=2, dim=64), strict=True))
-
-
-def refusal(error_type, *phrases):
-    return pytest.raises(error_type, match="(?s)" + ".*".join(map(re.escape, phrases)))
 
 
 @pytest.fixture(params=[foveal.attention, foveal.explain])
@@ -48,14 +44,14 @@ def test_mismatched_shapes(call, name, shape, cause, way_out):
     assert str(list(shape)) in str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["k", "v", "out"])
+@pytest.mark.parametrize("name", ["k", "v"])
 def test_mismatched_types(call, name):
-    other = torch.zeros(Q_SHAPE if name == "out" else KV_SHAPE, dtype=torch.float16)
+    other = torch.zeros(KV_SHAPE, dtype=torch.float16)
     with refusal(foveal.InvalidArgumentError, f"q is bfloat16 but {name} is float16", "Convert"):
         call(**arguments() | {name: other})
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int8, torch.float8_e4m3fnuz])
 def test_unsupported_types(call, dtype):
     name = str(dtype).removeprefix("torch.")
     with refusal(foveal.UnsupportedError, f"q is {name}", "Convert it to bfloat16"):
@@ -76,9 +72,9 @@ def test_unsupported_device(call):
 
 
 @pytest.mark.gpu
-def test_float32_on_a_gpu():
-    with refusal(foveal.UnsupportedError, "float16 or bfloat16", "scaled_dot_product_attention"):
-        foveal.attention(**{name: x.float() for name, x in arguments("cuda").items()})
+def test_a_head_dim_that_no_gpu_kernel_takes():
+    with refusal(foveal.UnsupportedError, "limit of 512", "scaled_dot_product_attention"):
+        foveal.attention(*random_inputs("cuda", 8, 16, dim=513))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.accuracy import assert_accurate, assert_same
+from support.features import random_mask
 
 pytestmark = pytest.mark.usefixtures("much_memory")
 
@@ -24,7 +25,7 @@ def test_strides_of_2_to_the_30(kernel, axis):
     assert_same(results, kernel(*inputs, return_lse=True))
 
 
-@pytest.mark.kernels(device="cuda")
+@pytest.mark.kernels(family="hopper")  # Without tensor cores it would take minutes.
 @pytest.mark.parametrize("tokens", [100000, 200064])
 def test_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
     generator = torch.Generator("cuda").manual_seed(0)
@@ -38,6 +39,19 @@ def test_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
         for rows in (slice(0, 128), slice(tokens - 256, tokens)):
             sample = (x[:, head, rows] for x in (out, lse, q))
             assert_accurate(*sample, k[:, head], v[:, head], kernel.precision)
+
+
+@pytest.mark.hopper_may_refuse
+@pytest.mark.kernels(device="cuda")
+def test_a_dense_mask_past_2_to_the_32_elements(kernel):
+    tokens, rows = 65537, 256
+    q, k, v = kernel.inputs(tokens, tokens, batch=1, heads=1, dim=64)
+    mask = torch.ones(tokens, tokens, dtype=torch.bool, device="cuda")
+    mask[-rows:] = random_mask("cuda", rows, tokens)
+    out, lse = kernel(q, k, v, mask=mask, return_lse=True)
+    for part in (slice(0, rows), slice(-rows, None)):
+        sample = (x[:, :, part] for x in (out, lse, q))
+        assert_accurate(*sample, k, v, kernel.precision, mask=mask[part])
 
 
 @pytest.mark.parametrize("shape", [(65536, 8, 4, 64), (1, 65536, 10, 64)], ids=["batch", "heads"])

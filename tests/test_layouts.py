@@ -8,43 +8,16 @@ import torch
 import foveal
 from support.accuracy import assert_same
 from support.kernels import DTYPES, HEAD_DIMS
-
-
-def tokens_first(x):
-    return x.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def batch_innermost(x):
-    return x.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3)
-
-
-def framed(x):
-    """A copy of x with NaN on every side and rows aligned to 16 bytes, and the buffer round it."""
-    batch, heads, tokens, dim = x.shape
-    buffer = x.new_full((batch + 2, heads + 2, tokens + 200, dim + 24), math.nan)
-    return buffer[1:-1, 1:-1, 3 : 3 + tokens, 8 : 8 + dim].copy_(x), buffer
-
-
-def amid_nan(x):
-    return framed(x)[0]
-
-
-def misaligned(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-
-
-def every_other_element(x):
-    return x.repeat_interleave(2, dim=3)[..., ::2]
-
-
-def dim_first(x):
-    return x.mT.contiguous().mT
-
-
-def fused(q, k, v):
-    """Slices of one [batch, tokens, 3, heads, dim] buffer, as a QKV projection leaves them."""
-    buffer = torch.stack([x.transpose(1, 2) for x in (q, k, v)], dim=2)
-    return [x.transpose(1, 2) for x in buffer.unbind(2)]
+from support.layouts import (
+    amid_nan,
+    batch_innermost,
+    dim_first,
+    every_other_element,
+    framed,
+    fused,
+    misaligned,
+    tokens_first,
+)
 
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)
@@ -83,11 +56,23 @@ def test_awkward_views_are_right_or_refused(kernel, layout, name):
     q, k, v = kernel.inputs(70, 136)
     arguments = {"q": q, "k": k, "v": v, "out": torch.zeros_like(q)}
     arguments[name] = layout(arguments[name])
-    if kernel.device == "cpu" or foveal.explain(**arguments, **kernel.forcing).kernel:
+    if kernel.family != "hopper" or foveal.explain(**arguments, **kernel.forcing).kernel:
         assert_same(kernel(**arguments), kernel(q, k, v))
     else:
         with pytest.raises(foveal.UnsupportedError, match=kernel.name):
             foveal.attention(**arguments, **kernel.forcing)
+
+
+@pytest.mark.kernels(family=("general", "cpu_avx512", "cpu_avx2", "cpu_portable"))
+def test_float32_views_at_any_offset_and_stride(kernel):
+    q, k, v = inputs = kernel.inputs(64, 64, heads=4, dim=64, dtype=torch.float32)
+    expected = kernel.check(*inputs)
+    for views in (
+        map(misaligned, inputs, (1, 2, 3)),
+        map(every_other_element, inputs),
+        (q, k, dim_first(v)),
+    ):
+        assert_same(kernel(*views, return_lse=True), expected)
 
 
 def test_the_output_is_laid_out_like_q(kernel):

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import foveal
 from support.accuracy import assert_same
 from support.kernels import DTYPES, HEAD_DIMS
 
@@ -123,12 +122,12 @@ def test_keys_that_no_query_sees_are_not_read(kernel, queries):
     assert_same(kernel(q, k, v, causal="top_left", return_lse=True), expected)
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(40, 40), (96, 96), (256, 256), (128, 64)])
-def test_other_head_dims_are_right_or_refused(kernel, dim, value_dim):
-    q, k, _ = kernel.inputs(dim=dim)
-    _, _, v = kernel.inputs(dim=value_dim, seed=1)
-    if foveal.explain(q, k, v, **kernel.forcing).kernel:
-        kernel.check(q, k, v)
-    else:
-        with pytest.raises(foveal.UnsupportedError, match=f"{kernel.name}: .*dim"):
-            foveal.attention(q, k, v, **kernel.forcing)
+@pytest.mark.hopper_may_refuse
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(dim, dim) for dim in (40, 72, 80, 96, 160, 256, 384, 512)]
+    + [(128, 256), (192, 128), (128, 64), (1, 33), (511, 17)],
+)
+def test_other_head_dims(kernel, dim, value_dim):
+    inputs = kernel.inputs(150, 270, dim=dim, value_dim=value_dim)
+    kernel.check(*inputs, causal="bottom_right")

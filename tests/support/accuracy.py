@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from foveal._yardstick import reference
 from support.emulation import emulate
+from support.reference import reference
 
 # A log-sum-exp is rounded to float32 at each of a scaling, a logarithm, a sum and a change of base.
 LSE_ROUNDING = 4 * torch.finfo(torch.float32).eps
@@ -32,16 +32,16 @@ def _assert_within(what, errors, emulated_errors, rounding):
     )
 
 
-def assert_accurate(out, lse, q, k, v, precision, **options):
+def assert_accurate(out, lse, q, k, v, precision, *, out_dtype=None, **options):
     expected_out, expected_lse = reference(q, k, v, **options)
-    emulated_out, emulated_lse = emulate(q, k, v, precision, **options)
-    assert (out.shape, out.dtype) == (expected_out.shape, q.dtype)
+    emulated_out, emulated_lse = emulate(q, k, v, precision, out_dtype=out_dtype, **options)
+    assert (out.shape, out.dtype) == (expected_out.shape, emulated_out.dtype)
     assert (lse.shape, lse.dtype) == (expected_lse.shape, torch.float32)
     _assert_within(
         "output",
         _row_errors(out, expected_out),
         _row_errors(emulated_out, expected_out),
-        torch.finfo(q.dtype).eps / 2,
+        torch.finfo(out.dtype).eps / 2,
     )
     _assert_within(
         "log-sum-exp",

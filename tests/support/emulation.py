@@ -1,8 +1,11 @@
 """Each precision in plain PyTorch. Their errors are the measure of a kernel's."""
 
+import functools
+
 import torch
 
-from foveal._yardstick import per_query_head, score_chunks, softmax_terms
+from foveal._yardstick import per_query_head, softmax_terms
+from support.sequences import over_sequences
 
 INT8_MAX = 127
 E4M3_MAX = 448
@@ -26,36 +29,49 @@ def _through_e4m3(x, step):
     return (x / step).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).float() * step
 
 
-def emulate(q, k, v, precision, *, scale=None, causal=False):
-    """Output in the input type and log-sum-exp in float32.
+def _wide_type(dtype):
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
 
-    exact:    P is rounded to the input type, as in FlashAttention.
-    balanced: also, K is centred, and Q and K are INT8 with a scale a block, as in SageAttention 1.
-    fast:     also, V is E4M3 with a scale a channel and P is E4M3, as in SageAttention 2. Rows are
-              divided by the sum of the rounded P.
-    """
-    dtype = q.dtype
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    if causal == "top_left":
-        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    q, k, v = q.float(), per_query_head(k, q).float(), per_query_head(v, q).float()
 
-    lse_of_mean = 0
+def _attend(sequence, precision):
+    seen = sequence.seen_keys()
+    q = sequence.q.float()
+    k, v = (x.float().where(seen, 0) for x in (sequence.k, sequence.v))
+
+    product_with_mean = q.new_zeros(*q.shape[:3], 1)
     if precision != "exact":
-        key_mean = k.mean(2, keepdim=True)
-        lse_of_mean = (q @ key_mean.mT).squeeze(-1) * scale
-        q, k = _through_int8(q, QUERY_BLOCK), _through_int8(k - key_mean, KEY_BLOCK)
+        key_mean = k.sum(2, keepdim=True) / seen.sum(2, keepdim=True).clamp(min=1)
+        product_with_mean = q @ per_query_head(key_mean, q).mT
+        q = _through_int8(q, QUERY_BLOCK)
+        k = _through_int8((k - key_mean).where(seen, 0), KEY_BLOCK)
     if precision == "fast":
         v = _through_e4m3(v, _step(v.abs().amax(2, keepdim=True), E4M3_MAX))
+    k, v = per_query_head(k, q), per_query_head(v, q)
 
-    outs, lses = [], []
-    for scores in score_chunks(q, k, scale, causal):
-        weights, row_max = softmax_terms(scores)
+    for rows in sequence.row_chunks():
+        products, shift = q[:, :, rows] @ k.mT, product_with_mean[:, :, rows]
+        if sequence.options.softcap is not None:  # Unlike the softmax, it notices a shift.
+            products, shift = products + shift, torch.zeros_like(shift)
+        weights, row_max = softmax_terms(sequence.scores(products, rows))
         if precision == "fast":
             rounded = weights = _through_e4m3(weights, 1 / E4M3_MAX)
         else:
-            rounded = weights.to(dtype).float()
+            rounded = weights.to(_wide_type(sequence.q.dtype)).float()
         row_sum = weights.sum(-1, keepdim=True)
-        outs.append(rounded @ v / row_sum.where(row_sum > 0, 1.0))
-        lses.append((row_max + row_sum.log()).squeeze(-1))
-    return torch.cat(outs, dim=2).to(dtype), torch.cat(lses, dim=2) + lse_of_mean
+        lse = row_max + row_sum.log() + sequence.scaled(shift)
+        yield rounded @ v / row_sum.where(row_sum > 0, 1.0), lse.squeeze(-1)
+
+
+def emulate(q, k, v, precision, *, out_dtype=None, **options):
+    """Output in the call's output type and log-sum-exp in float32.
+
+    exact:    P is rounded to the input type, as in FlashAttention; for FP8 inputs, to bfloat16.
+    balanced: also, K is centred, and Q and K are INT8 with a scale a block, as in SageAttention 1.
+    fast:     also, V is E4M3 with a scale a channel and P is E4M3, as in SageAttention 2. Rows are
+              divided by the sum of the rounded P.
+
+    Each sequence has its own means and scales, and a key that no query sees enters none.
+    """
+    attend = functools.partial(_attend, precision=precision)
+    out, lse = over_sequences(attend, torch.float32, q, k, v, **options)
+    return out.to(out_dtype or _wide_type(q.dtype)), lse

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 import foveal
@@ -10,6 +11,7 @@ from support.accuracy import assert_accurate
 
 PRECISIONS = ("exact", "balanced", "fast")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 HEAD_DIMS = (64, 128)
 
 
@@ -22,15 +24,16 @@ def random_inputs(
     heads=2,
     kv_heads=None,
     dim=128,
+    value_dim=None,
     dtype=torch.bfloat16,
     seed=0,
 ):
     """N(0, 1) q, k and v, the same on every device."""
     generator = torch.Generator().manual_seed(seed)
-    kv_shape = (batch, kv_heads or heads, keys, dim)
+    kv_shape = (batch, kv_heads or heads, keys)
     return [
         torch.randn(shape, generator=generator).to(dtype).to(device)
-        for shape in ((batch, heads, queries, dim), kv_shape, kv_shape)
+        for shape in ((batch, heads, queries, dim), (*kv_shape, dim), (*kv_shape, value_dim or dim))
     ]
 
 
@@ -44,6 +47,8 @@ def why_no_gpu():
 class Kernel:
     family: str
     precision: str
+    may_refuse: bool = False
+    """Whether a call that it refuses skips the test, rather than fails it."""
 
     @property
     def name(self):
@@ -74,6 +79,8 @@ class Kernel:
     def __call__(self, q, k, v, **options):
         """`foveal.attention`, after making sure that it is this kernel that runs."""
         explanation = foveal.explain(q, k, v, **self.forcing, **options)
+        if self.may_refuse and explanation.kernel is None:
+            pytest.skip(f"{self.name} {explanation.reasons[self.name]}")
         assert explanation.kernel == self.name, explanation.reasons[self.name]
         assert explanation.precision == self.precision
         return foveal.attention(q, k, v, **self.forcing, **options)
@@ -91,4 +98,4 @@ KERNELS = [
     Kernel(family, precision)
     for family in ("hopper", "cpu_avx512", "cpu_avx2", "cpu_portable")
     for precision in PRECISIONS
-]
+] + [Kernel("general", "exact")]

@@ -1,0 +1,149 @@
+"""`merge` joins attention over separate sets of keys."""
+
+import math
+
+import pytest
+import torch
+
+import foveal
+from support.accuracy import assert_accurate, assert_same
+from support.features import normal
+from support.kernels import DTYPES
+from support.layouts import dim_first, every_other_element, tokens_first
+from support.refusals import refusal
+
+SHAPE = (2, 3, 37, 40)
+
+
+def parts(device, count, shape=SHAPE, dtype=torch.float32):
+    outputs = [normal(device, *shape, dtype=dtype, seed=seed) for seed in range(count)]
+    return outputs, [3 * normal(device, *shape[:3], seed=100 + seed) for seed in range(count)]
+
+
+def assert_merged(result, outputs, lses):
+    out, lse = result
+    lses = torch.stack(lses).double()
+    expected = (lses.softmax(0)[..., None] * torch.stack([x.double() for x in outputs])).sum(0)
+    torch.testing.assert_close(
+        out.double(), expected, rtol=torch.finfo(out.dtype).eps / 2, atol=2e-6
+    )
+    torch.testing.assert_close(lse, lses.logsumexp(0).float(), rtol=5e-7, atol=1e-6)
+
+
+def test_two_halves_with_different_key_means_equal_one_call(kernel):
+    q, k, v = kernel.inputs(256, 256, batch=1, dim=64, dtype=torch.float16)
+    k[:, :, :128] += 3
+    k[:, :, 128:] -= 3
+    halves = [
+        kernel(q, *half, return_lse=True) for half in zip(k.chunk(2, 2), v.chunk(2, 2), strict=True)
+    ]
+    outputs, lses = zip(*halves, strict=True)
+    assert_accurate(*foveal.merge(outputs, lses), q, k, v, kernel.precision)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 32])
+@pytest.mark.parametrize("dim", [1, 40, 515])
+def test_parts_are_weighed_by_their_lse(device, dim, count):
+    outputs, lses = parts(device, count, (2, 3, 37, dim))
+    assert_merged(foveal.merge(outputs, lses), outputs, lses)
+
+
+@pytest.mark.parametrize("out_dtype", [None, *DTYPES])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_part_and_the_result_have_their_own_type(device, dtype, out_dtype):
+    outputs, lses = parts(device, 3)
+    outputs[0], outputs[1] = outputs[0].to(dtype), outputs[1].half()
+    out, lse = foveal.merge(outputs, lses, out_dtype=out_dtype)
+    assert out.dtype == (out_dtype or dtype)
+    assert_merged((out, lse), outputs, lses)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_number_is_read_and_rounded_as_in_pytorch(device, dtype):
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, 1, 256, 256)
+    lse = torch.zeros(1, 1, 256, device=device)
+    wide, _ = foveal.merge([numbers.to(device)], [lse], out_dtype=torch.float32)
+    assert_same(wide.cpu(), numbers.float())
+    ties = numbers.float() / 2 + numbers.float().roll(1) / 2
+    for x in (ties, ties.nextafter(2 * ties), ties.nextafter(ties / 2), 1.0005 * ties):
+        assert_same(foveal.merge([x.to(device)], [lse], out_dtype=dtype)[0].cpu(), x.to(dtype))
+
+
+@pytest.mark.parametrize("level", [-1e4, 1e4, torch.finfo(torch.float32).min])
+def test_extreme_lses_do_not_overflow(device, level):
+    outputs, lses = parts(device, 3)
+    lses = [lse + level for lse in lses]
+    assert_merged(foveal.merge(outputs, lses), outputs, lses)
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_a_part_that_saw_no_key_is_ignored(device, position):
+    outputs, lses = parts(device, 2)
+    expected = foveal.merge(outputs, lses)
+    outputs.insert(position, torch.full_like(outputs[0], math.nan))
+    lses.insert(position, torch.full_like(lses[0], -math.inf))
+    assert_same(foveal.merge(outputs, lses), expected)
+
+
+def test_rows_in_which_no_part_saw_a_key_give_zero(device):
+    outputs, lses = parts(device, 2)
+    for lse in lses:
+        lse[:, :, 5] = -math.inf
+    out, lse = foveal.merge(outputs, lses)
+    assert not out[:, :, 5].any()
+    assert_same(lse == -math.inf, lses[0] == -math.inf)
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_nan_is_never_hidden_and_stays_in_its_row(device, part):
+    outputs, lses = parts(device, 2)
+    out, lse = foveal.merge(outputs, lses)
+    outputs[part][0, 1, 2, 3] = lses[part][1, 1, 1] = math.nan
+    out[0, 1, 2, 3] = out[1, 1, 1] = lse[1, 1, 1] = math.nan
+    assert_same(foveal.merge(outputs, lses), (out, lse))
+
+
+def test_views_give_what_contiguous_copies_give(device):
+    outputs, lses = parts(device, 3)
+    layouts = (tokens_first, dim_first, every_other_element)
+    views = ([f(x) for f, x in zip(layouts, group, strict=True)] for group in (outputs, lses))
+    out, lse = foveal.merge(*views)
+    assert_same((out, lse), foveal.merge(outputs, lses))
+    assert out.transpose(1, 2).is_contiguous()
+
+
+def test_no_queries_give_empty_results(device):
+    out, lse = foveal.merge(*parts(device, 2, (2, 3, 0, 40)))
+    assert (out.shape, lse.shape) == ((2, 3, 0, 40), (2, 3, 0))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "phrases"),
+    [
+        (lambda outputs, lses: ([], []), ["no parts", "at least one"]),
+        (lambda outputs, lses: (outputs * 17, lses * 17), ["34 parts", "1 to 32"]),
+        (lambda outputs, lses: (outputs, lses[:1]), ["2 outputs but 1 lses", "one of each"]),
+        (lambda outputs, lses: ([outputs[0], outputs[1][:1]], lses), ["part 1", "[1, 3, 37, 40]"]),
+        (lambda outputs, lses: (outputs, [x.mT for x in lses]), ["part 0", "lse of [2, 37, 3]"]),
+        (lambda outputs, lses: ([x[0] for x in outputs], lses), ["needs four axes"]),
+        (lambda outputs, lses: (outputs, [x.int() for x in lses]), ["lses[0] is int32", "Convert"]),
+        (lambda outputs, lses: (outputs, [1.0, 2.0]), ["is a float", "torch.Tensor"]),
+    ],
+)
+def test_parts_that_do_not_fit_together(spoil, phrases):
+    with refusal(foveal.InvalidArgumentError, "merge: ", *phrases):
+        foveal.merge(*spoil(*parts("cpu", 2)))
+
+
+@pytest.mark.gpu
+def test_parts_on_different_devices():
+    with refusal(foveal.InvalidArgumentError, "lses[0] is on cpu", "one device"):
+        foveal.merge(parts("cuda", 2)[0], parts("cpu", 2)[1])
+
+
+@pytest.mark.parametrize("group", [0, 1], ids=["output", "lse"])
+def test_a_part_that_needs_a_gradient(group):
+    arguments = parts("cpu", 2)
+    arguments[group][1].requires_grad_()
+    with refusal(foveal.UnsupportedError, "merge: ", "needs a gradient"):
+        foveal.merge(*arguments)
