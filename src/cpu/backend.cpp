@@ -41,6 +41,14 @@ CpuIsa isa_cap() {
        join(names), ", or unset it to use the best that the processor has.");
 }
 
+/// Lengths are not known to a plan, so packed sequences are taken to be equally long.
+Mask typical_mask(const AttentionProblem& problem) {
+  const Sequences sequences = sequences_of(problem);
+  const i64 parts = sequences.packed() ? larger<i64>(1, sequences.count) : 1;
+  const auto share = [&](int tokens) { return static_cast<int>(ceil_div<i64>(tokens, parts)); };
+  return sequences.of_lengths(share(sequences.queries), share(sequences.keys)).mask;
+}
+
 class CpuKernel final : public Kernel {
  public:
   CpuKernel(CpuIsa isa, Precision precision)
@@ -58,7 +66,6 @@ class CpuKernel final : public Kernel {
                     isa_ == CpuIsa::avx2 ? "AVX2 with FMA and F16C" : "AVX-512 with VNNI and BF16",
                     ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));
     }
-    if (const auto feature = first_feature(problem)) return refuse("has no support for ", *feature);
     if (const int64_t dim = std::max(problem.query.dim(), problem.value.dim()); dim > kMaxHeadDim) {
       return refuse("the head dim is ", dim, ", above its limit of ", kMaxHeadDim);
     }
@@ -74,7 +81,7 @@ class CpuKernel final : public Kernel {
     // Quantising costs the same for each token, and saves the same for each pair of them. On Zen 3
     // and on Sapphire Rapids, it about breaks even at 32 pairs a token and gains at 62.
     constexpr double kBreakEvenPairsPerToken = 40;
-    const Mask mask = mask_of(problem);
+    const Mask mask = typical_mask(problem);
     const auto group =
         static_cast<double>(problem.query.heads()) / static_cast<double>(problem.key.heads());
     const double tokens = group * mask.queries + mask.keys;

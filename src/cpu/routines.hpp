@@ -5,7 +5,8 @@
 
 #include <cstddef>
 
-#include "common/mask.hpp"
+#include "common/score_terms.hpp"
+#include "common/sequences.hpp"
 #include "foveal/attention.hpp"
 
 namespace foveal::cpu {
@@ -16,12 +17,13 @@ struct ByteStrides {
 
 /// One attention call. The addresses are null while it is being planned.
 struct Call {
-  DType dtype;
+  DType dtype, output_dtype;
   int dim, value_dim;
   i64 kv_heads;  ///< Of one batch item.
   i64 group;     ///< Query heads for each K/V head.
-  Mask mask;
+  int queries;   ///< Of the tensor.
   double scale;
+  ScoreTerms terms;
   ByteStrides query_strides, key_strides, value_strides, output_strides;
   const std::byte* query;
   const std::byte* key;
@@ -30,10 +32,17 @@ struct Call {
   float* lse;
 };
 
-/// One K/V head, and the memory with which one thread works on it.
+/// One K/V head of one sequence.
+struct Head {
+  i64 sequence_index;  ///< -1 for packed queries that belong to none. They have no keys.
+  i64 kv_head;
+  Sequence sequence;
+};
+
+/// A head, and the memory with which one thread works on it.
 struct HeadTask {
   const Call& call;
-  i64 head;            ///< Counted through the whole batch.
+  const Head& head;
   std::byte* packed;   ///< The head's statistics and tiles, shared between threads.
   std::byte* scratch;  ///< The thread's own.
 };
@@ -44,15 +53,15 @@ inline constexpr int kMaxBlockPanels = 4;
 struct Geometry {
   bool needs_statistics;  ///< If not, `survey` and `summarise` do nothing.
   int key_tiles;
-  i64 panels;  ///< A panel is the query rows that pass through the registers together.
-  size_t packed_bytes;
-  size_t scratch_bytes;
+  i64 panels;            ///< A panel is the query rows that pass through the registers together.
+  size_t packed_bytes;   ///< Never less for more keys.
+  size_t scratch_bytes;  ///< The same for every head of a call.
 };
 
 /// The stages of one kernel, in order. Calls within a stage are independent of each other, and no
 /// result depends on how the panels are divided among calls.
 struct Routines {
-  Geometry (*geometry)(const Call&);
+  Geometry (*geometry)(const Call&, const Head&);
   void (*survey)(const HeadTask&, int tile);
   void (*summarise)(const HeadTask&);
   void (*pack)(const HeadTask&, int tile);

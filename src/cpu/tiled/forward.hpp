@@ -5,23 +5,25 @@
 #include "cpu/tiled/rows.hpp"
 #include "cpu/tiled/scores.hpp"
 #include "cpu/tiled/softmax.hpp"
+#include "cpu/tiled/terms.hpp"
 #include "cpu/tiled/values.hpp"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-/// One thread's view of one K/V head. Scores and outputs are held transposed, a query to a lane.
+/// One thread's view of one head. Scores and outputs are held transposed, a query to a lane.
 template <class Scores, class Values>
 class Forward {
  public:
   explicit Forward(const HeadTask& task)
       : call_(task.call),
         head_(task.head),
+        mask_(head_.sequence.mask),
         packed_(task.packed),
         scratch_(task.scratch),
-        scores_(call_, packed_),
-        values_(call_, packed_),
-        key_strips_(
-            packed_.take(i64{ceil_div(call_.mask.keys, kLanes)} * scores_.key_strip_floats())),
+        seen_(call_, head_, packed_),
+        scores_(call_, mask_.keys, packed_),
+        values_(call_, mask_.keys, packed_),
+        key_strips_(packed_.take(i64{ceil_div(mask_.keys, kLanes)} * scores_.key_strip_floats())),
         value_tiles_(packed_.take(i64{key_tiles()} * values_.layout().floats())),
         staging_{scratch_.take(kLanes * padded(larger(call_.dim, call_.value_dim))),
                  scratch_.take(kLanes * padded(call_.dim))},
@@ -29,46 +31,50 @@ class Forward {
         queries_(scratch_.take(kBlockStrips * scores_.query_strip_floats())),
         outputs_(scratch_.take(kBlockStrips * output_floats())),
         softmax_(scratch_.template take<Softmax>(kBlockStrips)),
-        key_ends_(scratch_.template take<int>(kBlockStrips * kLanes)) {}
+        terms_(call_, head_, kBlockStrips, scratch_) {}
 
   [[nodiscard]] Geometry geometry() const {
     return {.needs_statistics = kCentred,
             .key_tiles = key_tiles(),
-            .panels = ceil_div<i64>(QueryRows::total(call_), kPanelRows),
+            .panels = ceil_div<i64>(QueryRows::total(call_, head_), kPanelRows),
             .packed_bytes = packed_.used_bytes(),
             .scratch_bytes = scratch_.used_bytes()};
   }
 
   void survey(int tile) const {
     if constexpr (kCentred) {
-      scores_.statistics().survey(TokenLoader::keys(call_, head_), tile, staging_.dense);
-      values_.statistics().survey(TokenLoader::values(call_, head_), tile, staging_.dense);
+      seen_.find(tile);
+      scores_.statistics().survey(TokenLoader::keys(call_, head_, seen_), tile, staging_.dense);
+      values_.statistics().survey(TokenLoader::values(call_, head_, seen_), tile, staging_.dense);
     }
   }
 
   void summarise() const {
     if constexpr (kCentred) {
-      scores_.statistics().summarise_keys();
-      values_.statistics().summarise_values();
+      scores_.statistics().summarise_keys(seen_);
+      values_.statistics().summarise_values(seen_);
     }
   }
 
   void pack(int tile) const {
+    if constexpr (!kCentred) seen_.find(tile);
+    if (seen_.count(tile) == 0) return;
     const int first = tile * kTileKeys;
-    const int count = smaller(kTileKeys, call_.mask.keys - first);
-    const TokenLoader keys = TokenLoader::keys(call_, head_);
+    const int count = smaller(kTileKeys, mask_.keys - first);
+    const TokenLoader keys = TokenLoader::keys(call_, head_, seen_);
     for (int key = first; key < first + count; key += kLanes) {
       keys.read(key, kLanes, staging_.dense);
       scores_.pack_keys(staging_, tile, packed_key(key));
     }
-    values_.pack(TokenLoader::values(call_, head_), first, count, staging_.dense, value_tile(tile));
+    values_.pack(TokenLoader::values(call_, head_, seen_), first, count, staging_.dense,
+                 value_tile(tile));
   }
 
   /// Reads all its queries before it writes any output, so the two may share memory.
   void attend(i64 first_panel, int panels) const {
     const i64 first_row = first_panel * kPanelRows;
-    const auto rows =
-        static_cast<int>(smaller<i64>(panels * kPanelRows, QueryRows::total(call_) - first_row));
+    const auto rows = static_cast<int>(
+        smaller<i64>(panels * kPanelRows, QueryRows::total(call_, head_) - first_row));
     const int strips = ceil_div(rows, kLanes);
     for (int strip = 0; strip < strips; ++strip) {
       QueryRows(call_, head_, first_row + (strip + 1) * kLanes).prefetch_queries_and_outputs();
@@ -76,25 +82,26 @@ class Forward {
     }
 
     // A panel too short to fill the register tile is taken a strip at a time.
-    Pass passes[kMaxBlockPanels + kPanelStrips];
+    Pass passes[kMaxBlockPanels + kPanelStrips]{};
     int pass_count = 0;
-    int tiles = 0;
+    int end_tile = 0;
     for (int strip = 0; strip < strips;) {
       const int width = strips - strip >= kPanelStrips ? kPanelStrips : 1;
       const int end_row = smaller(rows, (strip + width) * kLanes);
       const auto first = static_cast<int>((first_row + strip * kLanes) / call_.group);
       const auto last = static_cast<int>((first_row + end_row - 1) / call_.group);
-      const KeyTiles visible = call_.mask.key_tiles(first, last - first + 1, kTileKeys);
-      passes[pass_count++] = {strip, width, visible, call_.mask.key_end(last)};
-      tiles = larger(tiles, visible.end);
+      const KeyTiles visible = mask_.key_tiles(first, last - first + 1, kTileKeys);
+      passes[pass_count++] = {strip, width, visible, mask_.key_end(last)};
+      end_tile = larger(end_tile, visible.end);
       strip += width;
     }
 
     // Tiles outermost, so that all panels share each while it is in cache.
-    for (int tile = 0; tile < tiles; ++tile) {
-      NextTile next = tile + 1 < tiles ? next_tile(tile + 1, pass_count) : NextTile{};
+    for (int tile = passes[0].tiles.begin; tile < end_tile; ++tile) {
+      if (seen_.count(tile) == 0) continue;  // It was not packed.
+      NextTile next = tile + 1 < end_tile ? next_tile(tile + 1, pass_count) : NextTile{};
       for (int i = 0; i < pass_count; ++i) {
-        if (tile >= passes[i].tiles.end) continue;
+        if (tile < passes[i].tiles.begin || tile >= passes[i].tiles.end) continue;
         if (passes[i].strips == kPanelStrips) {
           visit<kPanelStrips>(passes[i], tile, next);
         } else {
@@ -129,7 +136,7 @@ class Forward {
     Prefetcher keys, values;
   };
 
-  [[nodiscard]] int key_tiles() const { return ceil_div(call_.mask.keys, kTileKeys); }
+  [[nodiscard]] int key_tiles() const { return ceil_div(mask_.keys, kTileKeys); }
   /// Strips a multiple of 4 KiB apart would make a load from one wait for a store to another.
   [[nodiscard]] int output_floats() const { return (padded(call_.value_dim) + 1) * kLanes; }
 
@@ -141,7 +148,7 @@ class Forward {
   }
 
   [[nodiscard]] NextTile next_tile(int tile, int passes) const {
-    const int strips = ceil_div(smaller(kTileKeys, call_.mask.keys - tile * kTileKeys), kLanes);
+    const int strips = ceil_div(smaller(kTileKeys, mask_.keys - tile * kTileKeys), kLanes);
     return {{packed_key(tile * kTileKeys), strips * scores_.key_strip_floats(),
              passes * (kTileKeys / kKeyRows)},
             {value_tile(tile), values_.layout().floats(),
@@ -149,22 +156,30 @@ class Forward {
   }
 
   void start_strip(int strip, const QueryRows& rows) const {
-    for (int row = 0; row < kLanes; ++row) {
-      key_ends_[strip * kLanes + row] =
-          row < rows.count() ? call_.mask.key_end(rows.query(row)) : 0;
+    clear(outputs_ + strip * output_floats(), output_floats());
+    if (mask_.keys == 0) {  // There are no statistics.
+      for (int row = 0; row < kLanes; ++row) softmax_[strip].start_row(row, 1);
+      return;
     }
-    float* output = outputs_ + strip * output_floats();
-    for (int i = 0; i < output_floats(); i += kLanes) store(output + i, zeros());
-    if (call_.mask.keys == 0) return;  // There are no statistics.
     rows.read_queries(staging_.dense);
     scores_.pack_queries(staging_, queries_ + strip * scores_.query_strip_floats(),
                          softmax_[strip]);
+    terms_.start_strip(strip, rows, softmax_[strip]);
   }
 
   template <int kStrips>
   void visit(const Pass& pass, int tile, NextTile& next) const {
     const int first_key = tile * kTileKeys;
-    const int count = round_up(smaller(kTileKeys, pass.key_end - first_key), kKeyRows);
+    const KeyRange keys{first_key, smaller(kTileKeys, pass.key_end - first_key)};
+    StripCuts cuts[kStrips];
+    bool alive = false;
+    for (int i = 0; i < kStrips; ++i) {
+      cuts[i] = terms_.classify(pass.first_strip + i, keys, pass.tiles.is_cut(tile));
+      alive |= cuts[i].alive;
+    }
+    if (!alive) return;
+
+    const int count = round_up(keys.count, kKeyRows);
     Floats tile_max[kStrips];
     score<kStrips>(pass.first_strip, tile, count, tile_max, next.keys);
 
@@ -172,7 +187,7 @@ class Forward {
     for (int i = 0; i < kStrips; ++i) {
       const int strip = pass.first_strip + i;
       float* scores = tile_scores_ + i * kScoreStride;
-      if (tile >= pass.tiles.whole) tile_max[i] = hide_keys(strip, first_key, count, scores);
+      terms_.apply(strip, keys, cuts[i], {scores, count, tile_max[i]});
       weigh(strip, tile, count, scores, tile_max[i], blends[i]);
     }
     accumulate<kStrips>(pass.first_strip, tile, count, blends, next.values);
@@ -195,23 +210,6 @@ class Forward {
                    if (row == kKeyRows - 1) tile_max[strip] = largest[strip];
                  });
     }
-  }
-
-  /// Applies the mask to a tile that it cuts through, and returns the largest score left.
-  FOVEAL_INLINE Floats hide_keys(int strip, int first_key, int count, float* scores) const {
-    float visible[kLanes];
-    for (int row = 0; row < kLanes; ++row) {
-      visible[row] = static_cast<float>(key_ends_[strip * kLanes + row] - first_key);
-    }
-    Floats left = load(visible);
-    Floats largest = splat(-kInfinity);
-    for (int key = 0; key < count; ++key) {
-      const Floats score = if_less(zeros(), left, load(scores, key), splat(-kInfinity));
-      store(scores, key, score);
-      largest = max(score, largest);
-      left = left - splat(1);
-    }
-    return largest;
   }
 
   FOVEAL_NOINLINE void weigh(int strip, int tile, int count, float* scores, const Floats& tile_max,
@@ -245,19 +243,17 @@ class Forward {
   void finish_strip(int strip, const QueryRows& rows) const {
     const int width = padded(call_.value_dim);
     strip_to_rows(outputs_ + strip * output_floats(), width, staging_.dense);
-    if (call_.mask.keys > 0) values_.restore(staging_.dense, rows.count());
-    for (int row = 0; row < rows.count(); ++row) {
-      const bool blind = key_ends_[strip * kLanes + row] == 0;
-      for (int d = 0; blind && d < width; ++d) staging_.dense[row * width + d] = 0;
-      if (call_.lse != nullptr) rows.write_lse(row, blind ? -kInfinity : softmax_[strip].lse(row));
-    }
+    if (mask_.keys > 0) values_.restore(staging_.dense, rows.count());
+    terms_.finish_strip(rows, softmax_[strip], staging_.dense);
     rows.write_outputs(staging_.dense);
   }
 
   const Call& call_;
-  i64 head_;
+  const Head& head_;
+  Mask mask_;
   Arena packed_;
   Arena scratch_;
+  SeenKeys seen_;
   Scores scores_;
   Values values_;
   float* key_strips_;
@@ -267,7 +263,7 @@ class Forward {
   float* queries_;      ///< [kBlockStrips] packed strips.
   float* outputs_;      ///< [kBlockStrips] strips along V's channels.
   Softmax* softmax_;    ///< [kBlockStrips]
-  int* key_ends_;       ///< [kBlockStrips][kLanes]
+  BlockTerms terms_;
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -10,7 +10,8 @@ namespace {
 
 template <class Scores, class Values, class Kernel = Forward<Scores, Values>>
 constexpr Routines kStages{
-    .geometry = [](const Call& call) { return Kernel({call, 0, nullptr, nullptr}).geometry(); },
+    .geometry = [](const Call& call,
+                   const Head& head) { return Kernel({call, head, nullptr, nullptr}).geometry(); },
     .survey = [](const HeadTask& task, int chunk) { Kernel(task).survey(chunk); },
     .summarise = [](const HeadTask& task) { Kernel(task).summarise(); },
     .pack = [](const HeadTask& task, int tile) { Kernel(task).pack(tile); },

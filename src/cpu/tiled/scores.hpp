@@ -22,7 +22,7 @@ class FloatScores {
  public:
   using Product = ProductType;
 
-  FloatScores(const Call& call, Arena& /*head*/)
+  FloatScores(const Call& call, int /*keys*/, Arena& /*head*/)
       : call_(call), steps_(ceil_div(call.dim, Product::kGroup)) {}
 
   [[nodiscard]] int query_strip_floats() const { return steps_ * kLanes; }
@@ -89,13 +89,13 @@ class Int8Scores {
  public:
   using Product = ProductType;
 
-  Int8Scores(const Call& call, Arena& head)
+  Int8Scores(const Call& call, int keys, Arena& head)
       : call_(call),
         width_(padded(call.dim)),
         steps_(width_ / Product::kGroup),
         run_steps_(Product::kSplitSums ? kScoreRunSteps : steps_),
         runs_(ceil_div(steps_, run_steps_)),
-        statistics_(head, call.dim, call.mask.keys) {}
+        statistics_(head, call.dim, keys) {}
 
   [[nodiscard]] const ChannelStatistics& statistics() const { return statistics_; }
   [[nodiscard]] int query_strip_floats() const { return (steps_ + width_) * kLanes; }

@@ -19,15 +19,22 @@ struct Blend {
   Floats keep, add;
 };
 
+/// A row's softmax once a sink has joined it.
+struct SunkRow {
+  float lse;
+  float share;  ///< Of the weight, that is left to the keys.
+};
+
 class Softmax {
  public:
   /// The caller's score is unit * score, with unit >= 0.
   void start_row(int row, double unit) {
     unit_[row] = unit;
-    // Positive and finite, so that no score, hidden or largest, meets 0 * infinity. Keeps NaN.
+    // Positive and finite, so that no score, hidden or largest, meets 0 * infinity. A unit is
+    // NaN only where the scores are too, and must not spoil a row whose keys are all hidden.
     constexpr double kLog2OfE = 1.4426950408889634;
     unit_log2_[row] =
-        static_cast<float>(smaller(larger(unit * kLog2OfE, 0x1p-80), double{kLargestFloat}));
+        static_cast<float>(smaller(larger(0x1p-80, unit * kLog2OfE), double{kLargestFloat}));
     max_[row] = -kLargestFloat;
     sum_[row] = 0;
   }
@@ -51,7 +58,20 @@ class Softmax {
     return {old_sum / divisor, tile.unit / divisor};
   }
 
+  [[nodiscard]] double unit(int row) const { return unit_[row]; }
+  [[nodiscard]] bool saw_no_key(int row) const { return sum_[row] == 0; }
+
+  [[nodiscard]] SunkRow with_sink(int row, float sink) const {
+    if (saw_no_key(row)) return {sink, sink <= kInfinity ? 0 : sink};  // Keeps NaN.
+    const double top_score = unit_[row] * max_[row];
+    const double top = larger(top_score, double{sink});
+    const double keys = sum_[row] * std::exp(top_score - top);
+    const double all = keys + std::exp(sink - top);
+    return {static_cast<float>(top + std::log(all)), static_cast<float>(keys / all)};
+  }
+
   [[nodiscard]] float lse(int row) const {
+    if (saw_no_key(row)) return -kInfinity;
     return static_cast<float>(unit_[row] * max_[row] + std::log(double{sum_[row]}));
   }
 

@@ -6,6 +6,7 @@
 namespace foveal::cpu::FOVEAL_ISA {
 
 /// Per channel of K or of V, summed tile by tile in one order, whatever the number of threads.
+/// Keys that no query sees are read as zeros, and are not counted.
 /// Tokens are quantised as (x - mean) / (2 * magnitude), which cannot overflow.
 class ChannelStatistics {
  public:
@@ -32,7 +33,7 @@ class ChannelStatistics {
   /// `dense` is scratch for kLanes rows.
   void survey(const TokenLoader& tokens, int tile, float* dense) const {
     float* figures = figures_of(tile);
-    for (int i = 0; i < kFigures * width_; i += kLanes) store(figures + i, zeros());
+    clear(figures, kFigures * width_);
     const int end = smaller(keys_, (tile + 1) * kTileKeys);
     for (int first = tile * kTileKeys; first < end; first += kLanes) {
       const int count = smaller(kLanes, end - first);
@@ -51,15 +52,15 @@ class ChannelStatistics {
   }
 
   /// One magnitude for all channels, as a dot product over them needs.
-  void summarise_keys() const {
-    summarise();
+  void summarise_keys(const SeenKeys& seen) const {
+    summarise(seen);
     Floats peak = zeros();
     for (int d = 0; d < width_; d += kLanes) peak = max(peak, load(gain_ + d));
     const Floats shared = splat(largest_lane(peak));
     for (int d = 0; d < width_; d += kLanes) set_magnitude(d, shared);
 
     for (int tile = 0; tile < tiles(keys_); ++tile) {
-      const int count = smaller(kTileKeys, keys_ - tile * kTileKeys);
+      const int count = larger(1, seen.count(tile));
       for (int d = 0; d < width_; d += kLanes) {
         Figures figures = load_figures(tile, d);
         figures.mean = figures.mean * splat(kTileKeys / static_cast<float>(count));
@@ -72,8 +73,8 @@ class ChannelStatistics {
 
   /// A magnitude for each channel, so that large ones do not drown small ones. A channel that is
   /// small on average but has peaks is not amplified: they would drown the rest of their tokens.
-  void summarise_values() const {
-    summarise();
+  void summarise_values(const SeenKeys& seen) const {
+    summarise(seen);
     float typical = 0;
     for (int d = 0; d < dim_; ++d) typical += magnitude_[d] * (1 / static_cast<float>(dim_));
     for (int d = 0; d < width_; d += kLanes) {
@@ -120,8 +121,10 @@ class ChannelStatistics {
   }
 
   /// Leaves mean magnitudes in magnitude_, and peaks in gain_.
-  void summarise() const {
-    const float weight = static_cast<float>(kTileKeys) / static_cast<float>(keys_);
+  void summarise(const SeenKeys& seen) const {
+    int count = 0;
+    for (int tile = 0; tile < tiles(keys_); ++tile) count += seen.count(tile);
+    const float weight = static_cast<float>(kTileKeys) / static_cast<float>(larger(1, count));
     for (int d = 0; d < width_; d += kLanes) {
       Figures sum{zeros(), zeros(), zeros()};
       for (int tile = 0; tile < tiles(keys_); ++tile) sum.add(load_figures(tile, d), weight);

@@ -11,9 +11,9 @@ namespace foveal::cpu::FOVEAL_ISA {
 template <class Product>
 class ValueTile {
  public:
-  explicit ValueTile(const Call& call)
+  ValueTile(const Call& call, int keys)
       : width_(padded(call.value_dim)),
-        keys_(smaller(kTileKeys, round_up(call.mask.keys, kLanes))),
+        keys_(smaller(kTileKeys, round_up(keys, kLanes))),
         // An odd stride spreads the strips over the cache's sets while they are written.
         strip_floats_((keys_ / Product::kGroup | 1) * kLanes) {}
 
@@ -50,7 +50,7 @@ class FloatValues {
   using Exp2 = FineExp2;
   static constexpr int kRunSteps = 0;
 
-  FloatValues(const Call& call, Arena& /*head*/) : layout_(call) {}
+  FloatValues(const Call& call, int keys, Arena& /*head*/) : layout_(call, keys) {}
 
   [[nodiscard]] const ValueTile<Product>& layout() const { return layout_; }
 
@@ -134,8 +134,8 @@ class IntegerValues {
   using Exp2 = typename Codes::Exp2;
   static constexpr int kRunSteps = 16;
 
-  IntegerValues(const Call& call, Arena& head)
-      : layout_(call), statistics_(head, call.value_dim, call.mask.keys) {}
+  IntegerValues(const Call& call, int keys, Arena& head)
+      : layout_(call, keys), statistics_(head, call.value_dim, keys) {}
 
   [[nodiscard]] const ValueTile<Product>& layout() const { return layout_; }
   [[nodiscard]] const ChannelStatistics& statistics() const { return statistics_; }
