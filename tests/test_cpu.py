@@ -1,5 +1,6 @@
 """What only the CPU back end has: threads, instruction sets, any head dim, and narrow sums."""
 
+import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,9 @@ import pytest
 import torch
 
 import foveal
-from foveal import _attention, _core
+from foveal import _core, _options
 from support.accuracy import assert_accurate, assert_same
+from support.features import integers, normal, offsets, random_mask, slopes
 from support.kernels import DTYPES, PRECISIONS, random_inputs
 from support.processes import run_python
 
@@ -42,6 +44,40 @@ def test_every_thread_count_gives_the_same_bits(
         assert_same(kernel(*inputs, causal=causal, return_lse=True), alone)
         q = inputs[0].clone()
         assert_same(kernel(q, *inputs[1:], causal=causal, out=q), alone[0])
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[700, 0, 3, 130, 1], [20] * 40, [400] + [1] * 450],
+    ids=["waves", "a head to a thread", "more heads than a wave holds"],
+)
+def test_every_thread_count_gives_the_same_bits_for_packed_sequences(kernel, set_threads, lengths):
+    tokens = sum(lengths) + 5
+    inputs = kernel.inputs(tokens, tokens, batch=1, heads=4, kv_heads=2, dim=32)
+    options = {"cu_seqlens": offsets("cpu", lengths, start=2), "window": (200, 9)}
+    set_threads(1)
+    alone = kernel.check(*inputs, **options)
+    for threads in (2, 3, 7):
+        set_threads(threads)
+        assert_same(kernel(*inputs, return_lse=True, **options), alone)
+
+
+def test_every_thread_count_gives_the_same_bits_with_masks_and_terms(kernel, set_threads):
+    inputs = kernel.inputs(333, 700, batch=3, heads=6, kv_heads=2, dim=32)
+    options = {
+        "mask": foveal.BlockMask(random_mask("cpu", 3, 6, 9, 5, keep=0.3), (40, 150)),
+        "key_lengths": integers("cpu", [700, 0, 391]),
+        "bias": normal("cpu", 333, 700),
+        "alibi_slopes": slopes("cpu", 6),
+        "diagonal": "bottom_right",
+        "softcap": 5.0,
+        "sinks": normal("cpu", 6),
+    }
+    set_threads(1)
+    alone = kernel.check(*inputs, **options)
+    for threads in (2, 3, 7):
+        set_threads(threads)
+        assert_same(kernel(*inputs, return_lse=True, **options), alone)
 
 
 def test_callers_that_share_a_plan_and_each_have_threads(kernel, set_threads):
@@ -171,11 +207,56 @@ def test_equal_weights_on_extreme_values_do_not_overflow_a_narrow_sum(kernel):
     kernel.check(q.abs(), k, v)
 
 
+@pytest.mark.parametrize("softcap", [1e-30, 1.0, 50.0, 1e30])
+@pytest.mark.kernels(precision="exact")
+def test_softcap_is_as_exact_as_a_float_from_tiny_scores_to_huge_ones(kernel, softcap):
+    """With one key, the log-sum-exp is the capped score."""
+    ratios = torch.cat([torch.logspace(-6, 3, 500), torch.linspace(0.5, 2, 500)])
+    q = (torch.cat([ratios, -ratios]) * softcap).view(1, 1, -1, 1)
+    one = torch.ones(1, 1, 1, 1)
+    _, lse = kernel(q, one, one, softcap=softcap, return_lse=True)
+    expected = softcap * torch.tanh(q.double().squeeze(-1) / softcap)
+    torch.testing.assert_close(lse.double(), expected, rtol=4 * torch.finfo().eps, atol=0)
+
+
+@pytest.mark.parametrize("softcap", [None, 10.0])
+def test_a_query_that_sees_no_key_may_be_nan(kernel, softcap):
+    q, k, v = kernel.inputs()
+    mask = random_mask("cpu", 200, 333)
+    mask[5::7] = False
+    expected = kernel.check(q, k, v, mask=mask, softcap=softcap)
+    q[:, :, 5::7] = math.nan
+    assert_same(kernel(q, k, v, mask=mask, softcap=softcap, return_lse=True), expected)
+
+
+def workspace_sizes(x, precision, **options):
+    for isa in _core.cpu_isas():
+        forcing = {"precision": precision, "kernel": f"cpu_{isa}_{precision}"}
+        yield _options.call_of(x, x, x, forcing | options).plan().workspace_bytes
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_workspace_of_packed_sequences_follows_their_total_length(precision, set_threads):
+    set_threads(8)
+    x = torch.zeros(64, dtype=torch.float16).expand(1, 8, 2**18, 64)
+    one_head_bytes = 2 * x[0, 0].numel() * 4
+    sizes = workspace_sizes(x, precision, cu_seqlens=offsets("cpu", [64] * 4096))
+    assert max(sizes) < 1.1 * one_head_bytes
+
+
+def test_short_packed_sequences_are_not_quantised():
+    if _core.cpu_isas()[-1] == "portable":
+        pytest.skip("needs a CPU with avx2")
+    x = torch.zeros(64, dtype=torch.float16).expand(1, 2, 4096, 64)
+    for length, precision in ((16, "exact"), (1024, "fast")):
+        cu_seqlens = offsets("cpu", [length] * (4096 // length))
+        assert (
+            foveal.explain(x, x, x, precision="fast", cu_seqlens=cu_seqlens).precision == precision
+        )
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_many_small_heads_need_little_workspace(precision, set_threads):
     set_threads(8)
     x = torch.zeros(64, dtype=torch.float16).expand(65536, 8, 4, 64)
-    for isa in _core.cpu_isas():
-        name = f"cpu_{isa}_{precision}"
-        problem = _attention._problem(x, x, x, precision, None, False, False, None, name)
-        assert _core.Plan(problem).workspace_bytes < 4 * 2**20
+    assert max(workspace_sizes(x, precision)) < 4 * 2**20

@@ -45,7 +45,8 @@ struct Element {
   }
 
   /// Many bytes are widened at a time, in a loop that compilers vectorise.
-  static void read_bytes(const std::byte* row, i64 stride_bytes, int dim, float* dense) {
+  FOVEAL_NOINLINE static void read_bytes(const std::byte* row, i64 stride_bytes, int dim,
+                                         float* dense) {
     constexpr int kRun = 128;
     const Floats factor = splat(kType == DType::float8_e4m3fn ? 256 : 1);
     for (int first = 0; first < dim; first += kRun) {
@@ -66,6 +67,7 @@ struct Element {
     }
   }
 
+  /// Fills dense[padded(dim)].
   static void read_row(const std::byte* row, i64 stride_bytes, int dim, float* dense) {
     if constexpr (kBytes == 1) return read_bytes(row, stride_bytes, dim, dense);
     const int in_place = stride_bytes == kBytes ? dim - dim % kLanes : 0;
@@ -100,14 +102,12 @@ FOVEAL_INLINE void with_wide_element(DType dtype, Use use) {
   return use(Element<DType::float32>{});
 }
 
-/// Fills dense[padded(dim)].
-FOVEAL_NOINLINE inline void read_row(DType dtype, const std::byte* row, i64 stride_bytes, int dim,
-                                     float* dense) {
-  const auto read = [&](auto element) { element.read_row(row, stride_bytes, dim, dense); };
-  if (dtype == DType::boolean) return read(Element<DType::boolean>{});
-  if (dtype == DType::float8_e4m3fn) return read(Element<DType::float8_e4m3fn>{});
-  if (dtype == DType::float8_e5m2) return read(Element<DType::float8_e5m2>{});
-  return with_wide_element(dtype, read);
+template <class Use>
+FOVEAL_INLINE void with_element(DType dtype, Use use) {
+  if (dtype == DType::boolean) return use(Element<DType::boolean>{});
+  if (dtype == DType::float8_e4m3fn) return use(Element<DType::float8_e4m3fn>{});
+  if (dtype == DType::float8_e5m2) return use(Element<DType::float8_e5m2>{});
+  return with_wide_element(dtype, use);
 }
 
 FOVEAL_INLINE void clear(float* dense, int floats) {

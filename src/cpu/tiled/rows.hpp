@@ -21,16 +21,20 @@ class TokenLoader {
 
   /// Fills dense[count][width()]. Tokens that no query sees are not read, and give zeros.
   FOVEAL_NOINLINE void read(int first, int count, float* dense) const {
-    for (int i = 0; i < count; ++i) {
-      if (const int ahead = first + i + kRowsAhead; ahead < keys_) {
-        prefetch_row(row(ahead), strides_.element, dim_);
+    const int present = larger(0, smaller(count, keys_ - first));
+    with_element(dtype_, [&](auto element) {
+      for (int i = 0; i < present; ++i) {
+        if (const int ahead = first + i + kRowsAhead; ahead < keys_) {
+          prefetch_row(row(ahead), strides_.element, dim_);
+        }
+        if (seen_.has(first + i)) {
+          element.read_row(row(first + i), strides_.element, dim_, dense + i * width());
+        } else {
+          clear(dense + i * width(), width());
+        }
       }
-      if (seen_.has(first + i)) {
-        read_row(dtype_, row(first + i), strides_.element, dim_, dense + i * width());
-      } else {
-        clear(dense + i * width(), width());
-      }
-    }
+    });
+    clear(dense + present * width(), (count - present) * width());
   }
 
  private:
@@ -102,10 +106,12 @@ class QueryRows {
   /// Fills dense[kLanes][padded(dim)], with zeros past count().
   FOVEAL_NOINLINE void read_queries(float* dense) const {
     const int width = padded(call_.dim);
-    for (int i = 0; i < count_; ++i) {
-      read_row(call_.dtype, call_.query + offset(call_.query_strides, i),
-               call_.query_strides.element, call_.dim, dense + i * width);
-    }
+    with_element(call_.dtype, [&](auto element) {
+      for (int i = 0; i < count_; ++i) {
+        element.read_row(call_.query + offset(call_.query_strides, i), call_.query_strides.element,
+                         call_.dim, dense + i * width);
+      }
+    });
     clear(dense + count_ * width, (kLanes - count_) * width);
   }
 

@@ -20,7 +20,7 @@ class SeenKeys {
     if (!all_) search(tile);
   }
 
-  [[nodiscard]] bool has(int key) const { return key < keys_ && (all_ || flags_[key] != 0); }
+  [[nodiscard]] bool has(int key) const { return all_ || flags_[key] != 0; }
   [[nodiscard]] int count(int tile) const { return all_ ? size_of(tile) : counts_[tile]; }
 
  private:

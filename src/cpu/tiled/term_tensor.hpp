@@ -60,11 +60,11 @@ class TermTensor {
       if (keys.first + 2 * kTileKeys <= sequence_.mask.keys) {
         prefetch_row(row + (first + kTileKeys) * stride_bytes(), stride_bytes(), kTileKeys);
       }
-      return read_row(view_.dtype, row + first * stride_bytes(), stride_bytes(), keys.count, dense);
+      return read_elements(row, {first, keys.count}, dense);
     }
     const KeyRange blocks = elements_of(keys);
     float terms[kTileKeys];
-    read_row(view_.dtype, row + blocks.first * stride_bytes(), stride_bytes(), blocks.count, terms);
+    read_elements(row, blocks, terms);
     for (int block = 0, key = 0; block < blocks.count; ++block) {
       const int end = block + 1 < blocks.count
                           ? (blocks.first + block + 1) * block_keys_.value() - first
@@ -96,6 +96,13 @@ class TermTensor {
     if (stride_bytes() == 0) return {0, 1};
     const int key = sequence_.first_key + keys.first;
     return {key / block_keys_, (key + keys.count - 1) / block_keys_ - key / block_keys_ + 1};
+  }
+
+  FOVEAL_NOINLINE void read_elements(Row row, KeyRange elements, float* dense) const {
+    with_element(view_.dtype, [&](auto element) {
+      element.read_row(row + elements.first * stride_bytes(), stride_bytes(), elements.count,
+                       dense);
+    });
   }
 
   /// Looks at bits alone, so a dead or untouched tile costs no conversion.

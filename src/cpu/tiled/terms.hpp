@@ -42,10 +42,6 @@ FOVEAL_INLINE Floats add_terms(Floats score, Floats term) {
   return max(min(splat(-kLargestFloat), score), score + term);
 }
 
-FOVEAL_INLINE Floats unless_hidden(Floats term, Floats score) {
-  return if_less(term, splat(-kLargestFloat), term, score);
-}
-
 /// cap * tanh(score / cap). Near 0, where 1 - e^-2x would cancel, tanh(x) / x is five terms of its
 /// continued fraction.
 FOVEAL_INLINE Floats soft_cap(Floats score, Floats cap, Floats inverse_cap) {
@@ -213,8 +209,9 @@ class BlockTerms {
   }
 
   FOVEAL_NOINLINE static void hide_where(const float* terms, StripScores scores) {
-    scores.transform([=](int key, Floats score)
-                         FOVEAL_INLINE_LAMBDA { return unless_hidden(load(terms, key), score); });
+    scores.transform([=](int key, Floats score) FOVEAL_INLINE_LAMBDA {
+      return if_less(load(terms, key), splat(-kLargestFloat), splat(-kInfinity), score);
+    });
   }
 
   FOVEAL_NOINLINE static void hide_outside_band(const Strip& strip, int first_key,
