@@ -29,6 +29,20 @@ def test_importing_loads_no_nvrtc_and_no_optional_package(tmp_path):
     assert run_python(code).splitlines() == ["['foveal']", "not loaded"]
 
 
+def test_importing_and_eager_calls_load_no_compiler():
+    code = """
+        import sys, torch
+        before = set(sys.modules)
+        import foveal
+        x = torch.ones(1, 1, 8, 64)
+        out, lse = foveal.attention(x, x, x, return_lse=True)
+        foveal.merge([out], [lse])
+        foveal.scaled_dot_product_attention(x[0], x, x)
+        print({"torch._dynamo", "torch._inductor", "sympy"} & (set(sys.modules) - before))
+    """
+    assert run_python(code) == "set()"
+
+
 def test_importing_and_a_cpu_call_leave_cuda_unstarted(device):
     code = f"""
         import ctypes, pathlib, torch

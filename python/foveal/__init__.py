@@ -5,6 +5,7 @@ from foveal._errors import BackendError, FovealError, InvalidArgumentError, Unsu
 from foveal._merge import merge
 from foveal._nvrtc import prefer_pytorch_nvrtc as _prefer_pytorch_nvrtc
 from foveal._options import BlockMask
+from foveal._sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "explain",
     "merge",
+    "scaled_dot_product_attention",
 ]
 
 _prefer_pytorch_nvrtc()

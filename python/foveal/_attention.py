@@ -6,11 +6,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, overload
 
-import torch
 from torch import Tensor
 
-from foveal._options import BlockMask, Causal, Corner, Options, Precision, call_of
-from foveal._tensors import address, current_stream
+from foveal import _direct, _operators
+from foveal._options import Options, Precision, sort_arguments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,40 +27,26 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@overload
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    precision: Precision = "exact",
-    scale: float | None = None,
-    causal: Causal = False,
-    diagonal: Corner | int | None = None,
-    window: tuple[int | None, int | None] | None = None,
-    mask: Tensor | BlockMask | None = None,
-    key_lengths: Tensor | None = None,
-    cu_seqlens: Tensor | tuple[Tensor, Tensor] | None = None,
-    bias: Tensor | None = None,
-    bias_before_scale: bool = False,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    q_scale: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    return_lse: bool = False,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    kernel: str | None = None,
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[Options]
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q @ k.mT) @ v, on the tensors' device and its current stream.
+
+    Every option is off unless given.
 
     Args:
         q: [batch, heads, queries, dim]. Strided views are read in place.
         k: [batch, kv_heads, keys, dim]. Query head h reads head h // (heads // kv_heads).
         v: [batch, kv_heads, keys, value_dim].
-        precision: A promise about error; the fastest kernel that keeps it runs. "exact" keeps
-            the input type, "balanced" allows 8 bits in q @ k.mT, "fast" in both products.
+        precision: A promise about error; the fastest kernel that keeps it runs. "exact", the
+            default, keeps the input type; "balanced" allows 8 bits in q @ k.mT, "fast" in both
+            products.
         scale: 1 / sqrt(dim) if None.
         causal: With "top_left" the first query sees the first key alone; with "bottom_right"
             the last query sees every key. True is accepted where the two agree.
@@ -94,26 +79,9 @@ def attention(
         UnsupportedError: No kernel can run the call here, or an input needs a gradient.
         BackendError: The CUDA driver or NVRTC is missing, or failed.
     """
-    keywords = {
-        "precision": precision, "scale": scale, "causal": causal, "diagonal": diagonal,
-        "window": window, "mask": mask, "key_lengths": key_lengths, "cu_seqlens": cu_seqlens,
-        "bias": bias, "bias_before_scale": bias_before_scale, "alibi_slopes": alibi_slopes,
-        "softcap": softcap, "sinks": sinks, "q_scale": q_scale, "k_scale": k_scale,
-        "v_scale": v_scale, "return_lse": return_lse, "out": out, "out_dtype": out_dtype,
-        "kernel": kernel,
-    }  # fmt: skip
-    call = call_of(q, k, v, keywords)
-    plan = call.plan()
-    if out is None:
-        dtype = getattr(torch, call.output_dtype)
-        out = q.new_empty_strided(call.output_shape, call.output_strides, dtype=dtype)
-    else:
-        # Autograd may have saved the old values, and must learn that they are gone.
-        torch.autograd.graph.increment_version(out)
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if return_lse else None
-    workspace_bytes = plan.workspace_bytes
-    workspace = q.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-    plan.run(call, out.data_ptr(), address(lse), address(workspace), current_stream(q))
+    tensors, values = sort_arguments(q, k, v, return_lse, options)
+    route = _operators.attend if _operators.are_needed(tensors) else _direct.attend
+    out, lse = route(tensors, values)
     return out if lse is None else (out, lse)
 
 
@@ -142,7 +110,7 @@ def explain(
 
     Nothing is compiled or run. Invalid arguments raise as they do in `attention`.
     """
-    found = call_of(q, k, v, {"return_lse": return_lse, **options}).explain()
+    found = _direct.call_of(*sort_arguments(q, k, v, return_lse, options)).explain()
     chosen = found.chosen
     return Explanation(
         kernel=chosen.kernel if chosen else None,

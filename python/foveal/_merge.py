@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal import _core
+from foveal import _direct, _operators
 from foveal._errors import InvalidArgumentError
-from foveal._tensors import current_stream, describe
+from foveal._tensors import check_tensors, name_parts
 
 
 def merge(
@@ -22,18 +22,9 @@ def merge(
         lses: For each, what `return_lse=True` gave. A part with -inf saw no key, and is ignored.
         out_dtype: The first output's type if None.
     """
-    output_fields = [describe("an output", output, "merge") for output in outputs]
-    lse_fields = [describe("an lse", lse, "merge") for lse in lses]
-    if not output_fields:
+    parts = name_parts(outputs, lses)
+    if len(outputs) == 0:
         raise InvalidArgumentError("merge: there are no parts. Pass at least one.")
-    out = torch.empty_like(outputs[0], dtype=out_dtype)
-    lse = out.new_empty(out.shape[:3], dtype=torch.float32)
-    _core.merge(
-        output_fields,
-        lse_fields,
-        describe("the result", out, "merge"),
-        lse.data_ptr(),
-        torch.get_num_threads(),
-        current_stream(out),
-    )
-    return out, lse
+    check_tensors("merge", parts)
+    route = _operators.merge if _operators.are_needed(parts) else _direct.merge
+    return route(list(outputs), list(lses), out_dtype)

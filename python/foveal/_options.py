@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal, TypeAlias, TypedDict
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
 
-from foveal import _core
 from foveal._errors import InvalidArgumentError
-from foveal._tensors import describe, dtype_name
+from foveal._tensors import check_tensors, is_causal_bias
 
 Precision: TypeAlias = Literal["exact", "balanced", "fast"]
 Corner: TypeAlias = Literal["top_left", "bottom_right"]
 Causal: TypeAlias = bool | Corner
+
+# The arguments of a call that were given, under the core's names.
+Tensors: TypeAlias = dict[str, Tensor]
+Values: TypeAlias = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,41 +55,42 @@ class Options(TypedDict, total=False):
     kernel: str | None
 
 
-_KEYWORDS = frozenset(Options.__annotations__) | {"return_lse"}
-_TENSORS = frozenset(
-    ["mask", "key_lengths", "bias", "alibi_slopes", "sinks", "q_scale", "k_scale", "v_scale"]
-)
+_TAKES_TENSOR = {name: "Tensor" in str(kind) for name, kind in Options.__annotations__.items()}
 
 
-def call_of(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, object]) -> _core.Call:
-    """Sorts the keywords into tensors and plain values. The core checks what they hold."""
-    extras: dict[str, _core.TensorFields] = {}
-    options: dict[str, object] = {}
-    out = out_dtype = None
-    for name, value in keywords.items():
-        if name not in _KEYWORDS:
+def sort_arguments(
+    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: Mapping[str, Any]
+) -> tuple[Tensors, Values]:
+    """Parts the tensors from the plain values. The core checks what they hold."""
+    tensors = {"q": q, "k": k, "v": v}
+    values: Values = {} if return_lse is False else {"return_lse": return_lse}
+    for name, value in options.items():
+        if name not in _TAKES_TENSOR:
             raise TypeError(f"attention() got an unexpected keyword argument {name!r}")
-        if value is None:
-            options[name] = None
-        elif name == "out":
-            out = describe(name, value)
-        elif name == "out_dtype":
-            out_dtype = dtype_name(value)
+        if not _TAKES_TENSOR[name]:
+            if isinstance(value, Tensor):
+                raise InvalidArgumentError(
+                    f"attention: {name} is a tensor, whose gradient would be lost. "
+                    f"Pass float({name})."
+                )
+            values[name] = value
+        elif value is None:
+            continue
+        elif name == "cu_seqlens" and is_pair(value):
+            tensors["cu_seqlens_q"], tensors["cu_seqlens_k"] = value
         elif name == "cu_seqlens":
-            if isinstance(value, tuple | list) and len(value) == 2:
-                value, key_offsets = value
-                extras["cu_seqlens_k"] = describe("cu_seqlens_k", key_offsets)
-            extras["cu_seqlens_q"] = describe(name, value)
+            tensors["cu_seqlens_q"] = value
         elif name == "mask" and isinstance(value, BlockMask):
-            extras[name] = describe(name, value.blocks)
-            options["mask_block"] = value.block_size
-        elif name in _TENSORS:
-            extras[name] = describe(name, value)
-        elif isinstance(value, Tensor):
+            tensors[name], values["mask_block"] = value.blocks, value.block_size
+        elif is_causal_bias(value):
             raise InvalidArgumentError(
-                f"attention: {name} is a tensor, whose gradient would be lost. Pass float({name})."
+                f"attention: {name} is a CausalBias, which holds no numbers. Pass causal= instead."
             )
         else:
-            options[name] = value
-    inputs = describe("q", q), describe("k", k), describe("v", v)
-    return _core.call(*inputs, out, out_dtype, extras, options, torch.get_num_threads())
+            tensors[name] = value
+    check_tensors("attention", tensors)
+    return tensors, values
+
+
+def is_pair(value: object) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2

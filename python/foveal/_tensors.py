@@ -3,12 +3,47 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from foveal import _core
 from foveal._errors import InvalidArgumentError, UnsupportedError
+
+
+def check_tensors(operation: str, tensors: Mapping[str, object]) -> None:
+    """Refuses what is no dense tensor, or needs a gradient. `torch.compile` traces this."""
+    grad_enabled = torch.is_grad_enabled()
+    may_be_dual = forward_ad._current_level >= 0
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise InvalidArgumentError(
+                f"{operation}: {name} is a {type(tensor).__name__}. Pass a torch.Tensor."
+            )
+        if (grad_enabled and tensor.requires_grad) or (
+            may_be_dual and forward_ad.unpack_dual(tensor).tangent is not None
+        ):
+            raise UnsupportedError(
+                f"{operation}: {name} needs a gradient, but there is no backward pass. "
+                f"Call it under torch.no_grad(), or pass {name}.detach()."
+            )
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UnsupportedError(
+                f"{operation}: {name} is sparse or nested. Pass a plain dense copy."
+            )
+
+
+def is_causal_bias(mask: object) -> bool:
+    """PyTorch's symbolic causal mask is a tensor whose elements were never written."""
+    return type(mask).__name__ == "CausalBias"  # Importing its module would load the compiler.
+
+
+def name_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The arguments of `merge`, as its messages call them."""
+    groups = (("outputs", outputs), ("lses", lses))
+    return {f"{name}[{i}]": x for name, group in groups for i, x in enumerate(group)}
 
 
 @functools.cache
@@ -16,41 +51,27 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe(name: str, tensor: object, operation: str = "attention") -> _core.TensorFields:
-    """The tensor as the core reads it. Refuses one whose meaning is more than its memory."""
-    if not isinstance(tensor, torch.Tensor):
-        raise InvalidArgumentError(
-            f"{operation}: {name} is a {type(tensor).__name__}. Pass a torch.Tensor."
-        )
-    if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
+def describe(tensor: Tensor) -> _core.TensorFields:
+    """A checked tensor as the core reads it."""
+    if tensor.is_neg():
         raise UnsupportedError(
-            f"{operation}: {name} needs a gradient, but there is no backward pass. "
-            f"Call it under torch.no_grad(), or pass {name}.detach()."
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        raise UnsupportedError(
-            f"{operation}: {name} is sparse, nested or lazily negated. Pass a plain dense copy."
+            "a tensor is lazily negated, so its memory has the wrong sign. Pass x.resolve_neg()."
         )
     return (
         tensor.data_ptr(),
         tensor.shape,
         tensor.stride(),
         dtype_name(tensor.dtype),
-        "cuda" if tensor.is_cuda else tensor.device.type,
+        "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type,
         tensor.get_device(),
     )
 
 
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def address(tensor: torch.Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def current_stream(tensor: torch.Tensor) -> int:
+def current_stream(tensor: Tensor) -> int:
     """The cudaStream_t on which PyTorch would work on this tensor now; 0 on a CPU."""
-    if not tensor.is_cuda:
-        return 0
-    return int(torch.cuda.current_stream(tensor.get_device()).cuda_stream)
+    # What Inductor's code calls. torch.cuda.current_stream builds an object, in microseconds.
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0

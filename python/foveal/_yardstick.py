@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from foveal._attention import Causal
+from foveal._options import Causal
 
 KINDS = ("normal", "peaked", "outlier", "sink", "offset")
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal._attention import Precision
 from foveal._cli.kernels import forced_kernel, planned_kernel
 from foveal._cli.output import first_line
+from foveal._options import Precision
 
 
 class Call(NamedTuple):

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from foveal import _yardstick
-from foveal._attention import Precision
 from foveal._cli import arguments, layers, meters, output
 from foveal._cli.info import describe_device
 from foveal._cli.kernels import PRECISIONS, why_no_kernels
 from foveal._cli.language_model import MODELS, LanguageModel, OfflineError
 from foveal._cli.layers import Layer
 from foveal._cli.output import number
+from foveal._options import Precision
 
 _CALLS: dict[str, Precision | None] = {"sdpa": None} | {name: name for name in PRECISIONS}
 

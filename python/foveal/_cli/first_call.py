@@ -9,10 +9,10 @@ import sys
 import tempfile
 
 import foveal
-from foveal._attention import Precision
 from foveal._cli import meters
 from foveal._cli.arguments import CommandError
 from foveal._cli.kernels import forced_kernel, typical_input
+from foveal._options import Precision
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._attention import Causal, Precision
+from foveal._options import Causal, Precision
 
 PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import Precision
 from foveal._cli.arguments import CommandError
 from foveal._cli.layers import Layer
 from foveal._cli.output import first_line, note
+from foveal._options import Precision
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M", "gpt2": "openai-community/gpt2"}
 WINDOW_TOKENS = 1024

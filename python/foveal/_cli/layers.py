@@ -12,9 +12,9 @@ from torch import Tensor
 
 import foveal
 from foveal import _yardstick
-from foveal._attention import Precision
 from foveal._cli.arguments import CommandError
 from foveal._cli.kernels import forced_kernel
+from foveal._options import Precision
 
 
 @dataclasses.dataclass(frozen=True)

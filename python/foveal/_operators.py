@@ -1,0 +1,170 @@
+"""The `torch.library` operators through which compilers, tracers and subclasses see a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _direct
+from foveal._errors import InvalidArgumentError
+from foveal._options import Tensors, Values, is_pair
+from foveal._tensors import check_tensors, name_parts
+
+# Saved programs hold calls to this schema, so a new argument goes last and has a default. Numbers
+# are Scalars, which may be symbolic and reach the core's checks with the type that they had.
+_OPTIONS = """
+    Tensor? mask=None, Tensor? bias=None, Tensor? key_lengths=None, Tensor? cu_seqlens_q=None,
+    Tensor? cu_seqlens_k=None, Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? q_scale=None,
+    Tensor? k_scale=None, Tensor? v_scale=None, str? precision=None, Scalar? scale=None,
+    bool? causal=None, str? causal_corner=None, Scalar? diagonal=None, str? diagonal_corner=None,
+    Scalar? window_left=None, Scalar? window_right=None, Scalar? mask_block_queries=None,
+    Scalar? mask_block_keys=None, bool? bias_before_scale=None, Scalar? softcap=None,
+    bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None
+"""
+
+# Where these values go if they are strings. A schema has no unions, and Inductor has an argument of
+# its own called `kernel`.
+_STRINGS = {"causal": "causal_corner", "diagonal": "diagonal_corner", "kernel": "kernel_name"}
+_PAIRS = {
+    "window": ("window_left", "window_right"),
+    "mask_block": ("mask_block_queries", "mask_block_keys"),
+}
+
+_LIBRARY = torch.library.Library("foveal", "DEF")
+# The output's layout follows q's, so a compiler may not choose another for q.
+_KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
+
+
+def are_needed(tensors: Tensors) -> bool:
+    """Whether anything watches or redefines operators. If not, the dispatcher only costs time."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or not _PLAIN_TYPES.issuperset(map(type, tensors.values()))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
+    arguments = {**tensors, **_flatten(values)}
+    if "out" in tensors:
+        out, lse = tensors["out"], torch.ops.foveal.attention_into.default(**arguments)
+    else:
+        out, lse = torch.ops.foveal.attention.default(**arguments)
+    return out, lse if values.get("return_lse") else None
+
+
+def merge(
+    outputs: list[Tensor], lses: list[Tensor], out_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    out, lse = torch.ops.foveal.merge.default(outputs, lses, out_dtype)
+    return out, lse
+
+
+def _flatten(values: Values) -> Values:
+    flat = {}
+    for name, value in values.items():
+        if value is None:
+            continue
+        if name in _STRINGS and isinstance(value, str):
+            flat[_STRINGS[name]] = value
+        elif name not in _PAIRS:
+            flat[name] = value
+        elif is_pair(value):
+            flat[_PAIRS[name][0]], flat[_PAIRS[name][1]] = value
+        else:
+            raise InvalidArgumentError(f"attention: {name} is {value}. Pass a pair.")
+    return flat
+
+
+def _unflatten(arguments: dict[str, Any]) -> tuple[Tensors, Values]:
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    values = {name: x for name, x in arguments.items() if x is not None and name not in tensors}
+    for name, argument in _STRINGS.items():
+        if argument in values:
+            values[name] = values.pop(argument)
+    for name, (first, second) in _PAIRS.items():
+        if first in values or second in values:
+            values[name] = (values.pop(first, None), values.pop(second, None))
+    return tensors, values
+
+
+def _fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
+    """The core's `output_like` on symbolic sizes. The core validates the call when it runs."""
+    q, v, out = tensors["q"], tensors["v"], tensors.get("out")
+    if q.ndim != 4 or v.ndim != 4:
+        raise InvalidArgumentError(
+            "attention: q and v need four axes. View them as [batch, heads, tokens, dim]."
+        )
+    if out is None:
+        heads_inside_tokens = q.stride(1) != 0 and q.stride(1) < q.stride(2)
+        out = torch.empty_permuted(
+            (*q.shape[:3], v.shape[3]),
+            (0, 2, 1, 3) if heads_inside_tokens else (0, 1, 2, 3),
+            dtype=values.get("out_dtype", torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype),
+            device=q.device,
+        )
+    return out, _direct.new_lse(q) if values.get("return_lse") else None
+
+
+def _define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    check: Callable[..., None],
+) -> None:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES))
+    operator = getattr(torch.ops.foveal, name).default
+
+    def refuse_gradients(*arguments: Any) -> Any:
+        check(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    torch.library.register_kernel(operator, None, run, lib=_LIBRARY)
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    _LIBRARY.impl(name, refuse_gradients, "Autograd")
+
+
+def _define_attention(name: str, operands: str, returns: str) -> None:
+    """Without `return_lse`, the log-sum-exp that the operator returns is empty."""
+    parameters = " ".join(f"{operands}, {_OPTIONS}".split())
+    names = [parameter.split()[1].partition("=")[0] for parameter in parameters.split(",")]
+
+    def named(arguments: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(names, arguments, strict=False))  # Trailing defaults are left out.
+
+    def kernel(route: Callable[..., tuple[Tensor, Tensor | None]]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+            tensors, values = _unflatten(named(arguments))
+            out, lse = route(tensors, values)
+            lse = out.new_empty(0, dtype=torch.float32) if lse is None else lse
+            return lse if "out" in tensors else (out, lse)
+
+        return run
+
+    def check(*arguments: Any) -> None:
+        tensors = {name: x for name, x in named(arguments).items() if isinstance(x, Tensor)}
+        check_tensors("attention", tensors)
+
+    _define(
+        name, f"({parameters}) -> {returns}", kernel(_direct.attend), kernel(_fake_attend), check
+    )
+
+
+_define_attention("attention", "Tensor q, Tensor k, Tensor v", "(Tensor, Tensor)")
+_define_attention("attention_into", "Tensor q, Tensor k, Tensor v, Tensor(a!) out", "Tensor")
+_define(
+    "merge",
+    "(Tensor[] outputs, Tensor[] lses, ScalarType? out_dtype=None) -> (Tensor, Tensor)",
+    _direct.merge,
+    _direct.new_merged,
+    lambda outputs, lses, *_: check_tensors("merge", name_parts(outputs, lses)),
+)

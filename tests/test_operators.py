@@ -1,0 +1,310 @@
+"""Compiled, exported and traced calls give what eager ones give."""
+
+import io
+import itertools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
+
+import foveal
+from foveal._options import Options
+from support.accuracy import assert_same
+from support.features import integers, normal, offsets, random_mask, slopes
+from support.kernels import random_inputs
+from support.layouts import batch_innermost, dim_first, fused, tokens_first
+from support.refusals import refusal
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # A cached graph would hide a change in a fake kernel.
+    with torch._inductor.config.patch(force_disable_caches=True, compile_threads=1):
+        yield
+
+
+def compiled(function, backend="aot_eager", **settings):
+    return torch.compile(function, backend=backend, fullgraph=True, **settings)
+
+
+def layout(x):
+    return x.shape, x.dtype, [step for step, n in zip(x.stride(), x.shape, strict=True) if n > 1]
+
+
+def assert_same_with_layout(actual, expected):
+    assert_same(actual, expected)
+    assert list(map(layout, actual)) == list(map(layout, expected))
+
+
+def small(device, queries=40, keys=50, **shape):
+    return random_inputs(device, queries, keys, **{"heads": 4, "kv_heads": 2, "dim": 64} | shape)
+
+
+def calls(device):
+    """Inputs and options that between them use every keyword."""
+    yield small(device), {"precision": "fast", "scale": 0.3, "causal": "bottom_right"}
+    yield (
+        small(device, value_dim=24),
+        {
+            "causal": True,
+            "diagonal": 7,
+            "window": (9, None),
+            "mask": random_mask(device, 40, 50),
+            "key_lengths": integers(device, [50, 31]),
+            "bias": normal(device, 4, 1, 50),
+            "bias_before_scale": True,
+            "softcap": 3.0,
+            "out_dtype": torch.float32,
+            "precision": "balanced",
+            "kernel": "general_exact" if device == "cuda" else "cpu_portable_balanced",
+        },
+    )
+    yield (
+        small(device, batch=1, dtype=torch.float8_e4m3fn),
+        {
+            "cu_seqlens": (offsets(device, [15, 25]), offsets(device, [30, 20])),
+            "window": (None, 5),
+            "diagonal": "bottom_right",
+            "mask": foveal.BlockMask(random_mask(device, 5, 10), (8, 5)),
+            "alibi_slopes": slopes(device, 4),
+            "sinks": normal(device, 2, 4),
+            "q_scale": 1 + slopes(device, 4),
+            "k_scale": 2 + slopes(device, 2),
+            "v_scale": 3 + slopes(device, 1),
+        },
+    )
+    q, k, v = small(device, 40, 40, batch=1)
+    yield (q, k, v), {"cu_seqlens": offsets(device, [15, 25]), "out": torch.zeros_like(q)}
+
+
+def test_the_calls_here_use_every_keyword():
+    assert {name for _, options in calls("cpu") for name in options} == set(Options.__annotations__)
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_every_keyword_survives_compilation(device, index):
+    inputs, options = list(calls(device))[index]
+
+    def attend(q, k, v):
+        return foveal.attention(q, k, v, return_lse=True, **options)
+
+    results = [x.clone() for x in compiled(attend)(*inputs)]
+    assert_same(results, list(attend(*inputs)))
+
+
+@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_opcheck_of_attention(device, return_lse, index):
+    inputs, options = list(calls(device))[index]
+    operator, arguments = operator_call(foveal.attention, *inputs, return_lse=return_lse, **options)
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if inputs[0].dtype.itemsize > 1:  # The check of the schema does arithmetic, which FP8 lacks.
+        checks.append("test_schema")
+    results = torch.library.opcheck(operator, arguments, test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+def test_opcheck_of_merge(device, out_dtype):
+    outputs = [tokens_first(x) for x in random_inputs(device, 9, 9)]
+    lses = [normal(device, 2, 2, 9, seed=seed) for seed in range(3)]
+    call = operator_call(foveal.merge, outputs, lses, out_dtype=out_dtype)
+    assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+def operator_call(function, *args, **kwargs):
+    """The one operator that the function calls under a dispatch mode, and its arguments."""
+    seen = []
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Watch():
+        function(*args, **kwargs)
+    (call,) = seen
+    assert call[0].namespace == "foveal"
+    return call
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_one_graph_serves_every_length(device, precision):
+    def attend(q, k, v):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        options = {"causal": True, "diagonal": k.shape[2] - q.shape[2], "precision": precision}
+        return foveal.attention(q, k, v, window=(k.shape[2] // 2, 0), return_lse=True, **options)
+
+    counter = CompileCounterWithBackend("inductor")
+    graph = compiled(attend, counter, dynamic=True)
+    for queries, keys in [(77, 80), (1000, 1003), (130, 500)]:
+        inputs = [x.transpose(1, 2).contiguous() for x in small(device, queries, keys, dim=96)]
+        assert_same_with_layout(graph(*inputs), attend(*inputs))
+    assert counter.frame_count == 1
+
+
+def test_inductor_between_other_operations(device):
+    """Inductor chooses the buffers here, and asserts the strides of each result."""
+
+    def block(projection):
+        q, k, v = (x.transpose(1, 2) for x in (2 * projection).unbind(2))
+        first = foveal.attention(q, k[:, :, :30], v[:, :, :30], return_lse=True)
+        second = foveal.attention(q, k[:, :, 30:], v[:, :, 30:], return_lse=True, out=q)
+        out, lse = foveal.merge([first[0], second[0]], [first[1], second[1]])
+        return -out.transpose(1, 2).flatten(2), lse
+
+    graph = compiled(block, "inductor", dynamic=True)
+    for tokens in (77, 1000):
+        projection = normal(device, 2, tokens, 3, 4, 96, dtype=torch.bfloat16)
+        assert_same_with_layout(graph(projection), block(projection))
+
+
+@pytest.mark.parametrize("target", ["q", "slice"])
+def test_a_compiled_call_writes_to_out(device, target):
+    def attend(q, k, v, buffer):
+        out = q if target == "q" else buffer[:, :, 3:43]
+        return foveal.attention(q, k, v, out=out)
+
+    def run(function):
+        q, k, v = small(device)
+        buffer = q.new_ones(2, 4, 50, 64)
+        return function(q, k, v, buffer), q, buffer
+
+    assert_same(run(compiled(attend, "inductor")), run(attend))
+
+
+def test_fake_results_have_the_true_layout(device):
+    layouts = [
+        torch.clone,
+        tokens_first,
+        batch_innermost,
+        dim_first,
+        lambda x: fused(x, x, x)[1],
+        lambda x: x[:, :1].expand_as(x),
+        lambda x: x[:, :, :1].expand_as(x),
+    ]
+    for view, queries, heads in itertools.product(layouts, (1, 5), (1, 4)):
+        q, k, v = small(device, queries, heads=heads, kv_heads=1, value_dim=24)
+        inputs = view(q), k, v
+        fakes = list(map(FakeTensorMode().from_tensor, inputs))
+        results = (foveal.attention(*x, return_lse=True) for x in (fakes, inputs))
+        for fake, real in zip(*results, strict=True):
+            assert (fake.device, layout(fake)) == (real.device, layout(real))
+
+
+class Layer(torch.nn.Module):
+    def forward(self, q, k, v, mask):
+        out, lse = foveal.attention(q, k, v, mask=mask, causal="bottom_right", return_lse=True)
+        plain = foveal.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        return foveal.merge([out, plain], [lse, lse])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_is_saved_and_runs_on_other_lengths(device, strict):
+    def arguments(queries, keys):
+        return (*small(device, queries, keys), random_mask(device, queries, keys))
+
+    queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
+    shapes = ({2: queries}, {2: keys}, {2: keys}, {0: queries, 1: keys})
+    program = torch.export.export(Layer(), arguments(40, 50), dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    module = torch.export.load(file).module()
+    assert_same_with_layout(module(*arguments(77, 300)), Layer()(*arguments(77, 300)))
+
+    q, *others = arguments(40, 50)
+    with refusal(foveal.UnsupportedError, "q needs a gradient"):
+        module(q.requires_grad_(), *others)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "jit"])
+def test_a_tracer_of_real_tensors_records_the_call(tracer):
+    def attend(q, k, v):
+        return foveal.attention(q, k, v, causal="top_left")
+
+    if tracer == "jit":
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("needs a PyTorch with torch.jit.trace")
+        graph = torch.jit.trace(attend, small("cpu"))
+    else:
+        graph = make_fx(attend, pre_dispatch=tracer == "pre_dispatch")(*small("cpu"))
+    assert_same(graph(*small("cpu", seed=1)), attend(*small("cpu", seed=1)))
+
+
+def test_a_subclass_sees_the_call():
+    first, second = small("cpu"), small("cpu", seed=1)
+    out = foveal.attention(*map(TwoTensor, first, second))
+    assert_same((out.a, out.b), (foveal.attention(*first), foveal.attention(*second)))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap():
+    q, k, v = small("cpu")
+    mapped = torch.vmap(lambda x: foveal.attention(x, k, v))(torch.stack([q, -q]))
+    assert_same(mapped, torch.stack([foveal.attention(x, k, v) for x in (q, -q)]))
+
+
+def test_a_plain_call_skips_the_dispatcher(monkeypatch):
+    inputs = small("cpu")
+    expected = torch.ops.foveal.attention(*inputs)[0]
+    monkeypatch.setattr(torch.ops.foveal.attention, "default", None)
+    assert_same(foveal.attention(*inputs), expected)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("name", ["q", "bias"])
+def test_a_compiled_call_refuses_gradients(name, fullgraph):
+    def attend(q, k, v, bias):
+        return foveal.attention(q, k, v, bias=bias)
+
+    arguments = dict(zip("qkv", small("cpu"), strict=True), bias=normal("cpu", 50))
+    arguments[name].requires_grad_()
+    graph = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)
+    # With one graph, the compiler's own error quotes ours.
+    with refusal(RuntimeError if fullgraph else foveal.UnsupportedError, "needs a gradient"):
+        graph(**arguments)
+    with torch.no_grad():
+        assert_same(graph(**arguments), attend(**arguments))
+
+
+def test_the_operators_themselves_refuse_gradients():
+    q, k, v = small("cpu")
+    needy = q.clone().requires_grad_()
+    with refusal(foveal.UnsupportedError, "out needs a gradient"):
+        torch.ops.foveal.attention_into(q, k, v, needy)
+    with refusal(foveal.UnsupportedError, "outputs[0] needs a gradient"):
+        torch.ops.foveal.merge([needy], [normal("cpu", 2, 4, 40)])
+    with refusal(foveal.UnsupportedError, "q needs a gradient"):
+        torch.func.grad(lambda x: foveal.attention(x, k, v).sum())(q)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"causal": True}, "ambiguous"),
+        ({"causal": "lower"}, "causal is 'lower'"),
+        ({"causal": True, "diagonal": True}, "diagonal is True"),
+        ({"window": (1.5, 0)}, "window is (1.5, 0)"),
+        ({"window": 4}, "window is 4"),
+    ],
+)
+def test_a_compiled_call_is_validated(options, cause):
+    graph = torch.compile(lambda *x: foveal.attention(*x, **options), backend="aot_eager")
+    with refusal(foveal.InvalidArgumentError, cause):
+        graph(*small("cpu"))
+
+
+@pytest.mark.gpu
+def test_the_compilers_cuda_graphs_replay_on_new_values():
+    def attend(q, k, v):
+        return foveal.attention(q, k, v, causal="bottom_right")
+
+    graph = compiled(attend, "inductor", mode="reduce-overhead")
+    for seed in range(4):
+        inputs = small("cuda", seed=seed)
+        assert_same(graph(*inputs).clone(), attend(*inputs))
