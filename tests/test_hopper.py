@@ -53,15 +53,35 @@ def test_a_late_dominant_key_rescales_what_was_set_aside(kernel, position):
     ("spoil", "cause"),
     [
         (lambda x: x.float(), "float16 or bfloat16"),
-        (lambda x: x[..., :32], "head dim of 64 or 128"),
+        (lambda x: x.new_zeros(2, 2, 9, 136), "up to 128, not 136"),
         (lambda x: x[..., ::2], "last stride is 2"),
         (lambda x: x[..., 1:65], "multiple of 2 bytes"),
         (lambda x: x.new_zeros(2, 2, 9, 68)[..., :64], "steps by 1224 bytes"),
     ],
 )
-def test_what_no_kernel_can_run_is_refused_with_the_reason(spoil, cause):
-    with pytest.raises(foveal.UnsupportedError, match=cause):
-        foveal.attention(*map(spoil, random_inputs("cuda")), precision="fast")
+def test_what_hopper_cannot_run_goes_to_the_general_kernel_with_the_reason(spoil, cause):
+    found = foveal.explain(*map(spoil, random_inputs("cuda")), precision="fast")
+    assert found.kernel == "general_exact"
+    assert cause in found.reasons["hopper_fast"]
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(8, 8), (72, 72), (96, 96), (40, 120), (128, 24)])
+def test_narrow_heads_touch_nothing_beside_their_channels(kernel, dim, value_dim):
+    wide = kernel.inputs(300, 700)
+    for x, width in zip(wide, (dim, dim, value_dim), strict=True):
+        x[..., width:] = torch.nan
+    q, k, v = wide[0][..., :dim], wide[1][..., :dim], wide[2][..., :value_dim]
+    expected, _ = kernel.check(q, k, v, causal=True, diagonal=-5)
+    room = torch.full_like(wide[0], 7)
+    kernel(q, k, v, causal=True, diagonal=-5, out=room[..., :value_dim], return_lse=True)
+    assert_same(room[..., :value_dim], expected)
+    assert (room[..., value_dim:] == 7).all()
+
+
+@pytest.mark.parametrize("diagonal", [-300, 0, 500, "bottom_right"])
+@pytest.mark.parametrize("window", [(0, 0), (100, 30), (700, 0), (129, None)])
+def test_windows_slide_over_many_tiles_and_blocks(kernel, window, diagonal):
+    kernel.check(*kernel.inputs(1500, 1700, heads=10, kv_heads=2), window=window, diagonal=diagonal)
 
 
 @pytest.mark.parametrize(("tokens", "expected"), [(256, "exact"), (16384, "fast")])

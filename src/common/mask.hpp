@@ -20,17 +20,22 @@ struct KeyTiles {
 
 /// Query i sees key j if j < keys and i + floor <= j <= i + diagonal.
 struct Mask {
+  static constexpr int kNoFloor = -(1 << 30);
+
   int queries;
   int keys;  ///< Keys that no query sees are left out, so they enter no mean and no scale.
   int diagonal;
-  int floor = -(1 << 30);
+  int floor = kNoFloor;
 
   /// A query sees the keys [key_begin, key_end).
   [[nodiscard]] FOVEAL_INLINE constexpr int key_end(int query) const {
     return larger(0, smaller(keys, query + diagonal + 1));
   }
   [[nodiscard]] FOVEAL_INLINE constexpr int key_begin(int query) const {
-    return larger(0, smaller(key_end(query), query + floor));
+    return floor == kNoFloor ? 0 : larger(0, smaller(key_end(query), query + floor));
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool is_blind(int query) const {
+    return key_begin(query) == key_end(query);
   }
 
   /// Whether some query does not see the first key although it sees a later one.

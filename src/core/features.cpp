@@ -71,8 +71,6 @@ std::optional<std::string> first_feature(const AttentionProblem& problem) {
     if (problem.extras.*extra.tensor) return extra.name;
   }
   if (problem.softcap) return "softcap";
-  const Sequence sequence = whole_sequence(problem);
-  if (sequence.first_key > 0 || sequence.mask.slides()) return "a window's left edge";
   if (is_float8(problem.query.dtype)) return "FP8 inputs";
   if (problem.output.dtype != problem.query.dtype) return "an output of another type";
   return std::nullopt;

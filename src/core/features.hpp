@@ -19,8 +19,8 @@ namespace foveal {
 [[nodiscard]] ScoreTerms score_terms_of(const AttentionProblem& problem,
                                         const AttentionExtras<const void*>& addresses = {});
 
-/// The first option in use that a kernel cannot honour by mask_of() and scale_of() alone, worded
-/// to follow "has no support for".
+/// The first option in use that a kernel cannot honour by whole_sequence() and scale_of() alone,
+/// worded to follow "has no support for".
 [[nodiscard]] std::optional<std::string> first_feature(const AttentionProblem& problem);
 
 }  // namespace foveal

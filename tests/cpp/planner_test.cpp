@@ -51,16 +51,29 @@ TEST(Planner, AForcedKernelRunsEvenIfSlowerButNeverBreaksThePromise) {
 }
 
 TEST(Planner, ARefusalGivesEachKernelsReasonAndAWayOut) {
-  const std::string message = refusal(gpu_problem({2, 32, 4096, 128}, Precision::balanced), 80);
+  const std::string message = refusal(gpu_problem({2, 32, 4096, 128}, Precision::balanced), 70);
   for (const char* part : {"q [2, 32, 4096, 128] bfloat16 on cuda:0 (a GPU)",
-                           "hopper_balanced: needs sm_90, but the device is sm_80",
-                           "hopper_exact: needs sm_90", "scaled_dot_product_attention"}) {
+                           "hopper_balanced: needs sm_90, but the device is sm_70",
+                           "general_exact: needs sm_75 or newer", "scaled_dot_product_attention"}) {
     EXPECT_PRED_FORMAT2(IsSubstring, part, message);
   }
 }
 
+TEST(Planner, TheGeneralKernelRunsOnlyWhatHopperRefuses) {
+  for (const int64_t dim : {8, 40, 72, 80, 96, 128}) {
+    AttentionProblem problem = gpu_problem({1, 8, 4096, dim}, Precision::exact);
+    problem.window_left = 127;
+    EXPECT_EQ(chosen(problem), "hopper_exact");
+    EXPECT_EQ(choose_kernel(problem, gpu(80)).name(), "general_exact");
+  }
+  for (const int64_t dim : {1, 36, 512}) {
+    EXPECT_EQ(chosen(gpu_problem({1, 8, 4096, dim}, Precision::fast)), "general_exact");
+  }
+}
+
 TEST(Planner, HopperNamesTheTensorThatItCannotRead) {
-  const AttentionProblem good = gpu_problem({1, 2, 64, 64}, Precision::exact);
+  AttentionProblem good = gpu_problem({1, 2, 64, 64}, Precision::exact);
+  good.kernel = "hopper_exact";
   AttentionProblem problem = good;
   problem.key.alignment_bytes = 4;
   EXPECT_PRED_FORMAT2(IsSubstring, "k starts on a multiple of 4 bytes", refusal(problem));
@@ -73,8 +86,9 @@ TEST(Planner, HopperNamesTheTensorThatItCannotRead) {
 }
 
 TEST(Planner, HopperRefusesMoreBlocksThanItCanCount) {
-  EXPECT_PRED_FORMAT2(IsSubstring, "2^30 blocks",
-                      refusal(gpu_problem({1 << 20, 1 << 12, 1, 64}, Precision::exact)));
+  AttentionProblem problem = gpu_problem({1 << 20, 1 << 12, 1, 64}, Precision::exact);
+  problem.kernel = "hopper_exact";
+  EXPECT_PRED_FORMAT2(IsSubstring, "2^30 blocks", refusal(problem));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // 2 * (lane % 4). The four lanes that share the rows are a quad.
 #pragma once
 
+#include "common/mask.hpp"
 #include "cuda/device/base.cuh"
 #include "cuda/device/operands.hpp"
 #include "cuda/device/ptx/thread.cuh"
@@ -48,12 +49,17 @@ struct Scores {
   Raw raw[kCount];
   float scale[2];  ///< Positive. With INT8 operands it differs between the lanes of a quad.
 
-  /// Hides all but each row's first `visible` keys of the tile.
-  FOVEAL_DEVICE void keep_first(const int (&visible)[2]) {
-    const int limits[2] = {visible[0] - first_column(), visible[1] - first_column()};
+  /// Hides the keys that the mask hides from `query` and from the row below. It counts keys from
+  /// the start of the tile.
+  template <bool Sliding>
+  FOVEAL_DEVICE void apply(const Mask& mask, int query) {
+    const int first = first_column();
+    const int begins[2] = {mask.key_begin(query) - first, mask.key_begin(query + 8) - first};
+    const int ends[2] = {mask.key_end(query) - first, mask.key_end(query + 8) - first};
     FOVEAL_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (column_of(i) >= limits[row_of(i)]) hide(raw[i]);
+      const int column = column_of(i);
+      if (column >= ends[row_of(i)] || (Sliding && column < begins[row_of(i)])) hide(raw[i]);
     }
   }
 

@@ -10,7 +10,7 @@ namespace foveal::cuda {
 
 [[nodiscard]] KernelList kernels();
 
-/// Every program of the tuned kernels and a sample of the others, to be compiled with no GPU.
+/// The programs of the common variants and a sample of the others, to be compiled with no GPU.
 [[nodiscard]] std::vector<Program> all_programs();
 
 }  // namespace foveal::cuda

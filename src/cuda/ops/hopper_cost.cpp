@@ -17,7 +17,7 @@ struct BlockCost {
 };
 
 BlockCost block_cost(Precision kernel, const AttentionProblem& problem) {
-  const bool wide = problem.query.dim() > 64;
+  const bool wide = std::max(problem.query.dim(), problem.value.dim()) > 64;
   if (kernel == Precision::exact) return wide ? BlockCost{2.05, 3.5} : BlockCost{1.58, 2.2};
   if (kernel == Precision::balanced) return wide ? BlockCost{1.8, 4.7} : BlockCost{1.7, 3};
   if (problem.with_lse) return wide ? BlockCost{1.6, 5.8} : BlockCost{1.35, 3.5};

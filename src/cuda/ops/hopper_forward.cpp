@@ -12,19 +12,31 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr std::array kHeadDims{64, 128};
+constexpr int kMaxHeadDim = 128;
 constexpr int kSharedBytes = 227 * 1024;  // The same on every sm_90.
 
-ForwardConfig config_of(Precision precision, DType element, int head_dim, bool with_lse) {
+/// What of a problem is compiled into its kernel.
+struct Variant {
+  DType element;
+  int key_dim, value_dim;
+  bool sliding = false;
+  bool with_lse = false;
+};
+
+ForwardConfig config_of(Precision precision, const Variant& variant) {
   constexpr int kMaxStages = 4;
-  ForwardConfig config{.element = element,
-                       .head_dim = head_dim,
+  const int tile_dim = std::max(variant.key_dim, variant.value_dim) <= 64 ? 64 : 128;
+  ForwardConfig config{.element = variant.element,
+                       .key_dim = variant.key_dim,
+                       .value_dim = variant.value_dim,
+                       .tile_dim = tile_dim,
+                       .sliding = variant.sliding,
                        .int8_scores = precision != Precision::exact,
                        .fp8_values = precision == Precision::fast,
-                       .unbiased_sums = precision == Precision::fast && with_lse,
+                       .unbiased_sums = precision == Precision::fast && variant.with_lse,
                        // On an H100 turns gain `exact` 10% and `balanced` at head dim 128 8%.
                        .take_turns = precision == Precision::exact ||
-                                     (precision == Precision::balanced && head_dim == 128),
+                                     (precision == Precision::balanced && tile_dim == 128),
                        .stages = kMaxStages};
   while (config.shared_bytes() > kSharedBytes) --config.stages;
   return config;
@@ -59,12 +71,10 @@ Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
   if (problem.query.dtype == DType::float32) {
     return refuse("needs float16 or bfloat16, but the tensors are float32");
   }
-  if (std::ranges::count(kHeadDims, problem.query.dim()) == 0) {
-    return refuse("needs a head dim of ", join(kHeadDims, " or "), ", but q's is ",
-                  problem.query.dim());
-  }
-  if (problem.value.dim() != problem.query.dim()) {
-    return refuse("needs v's head dim to equal q's, but it is ", problem.value.dim());
+  for (const int64_t dim : {problem.query.dim(), problem.value.dim()}) {
+    if (dim % 8 != 0 || dim > kMaxHeadDim) {
+      return refuse("needs head dims that are multiples of 8 up to ", kMaxHeadDim, ", not ", dim);
+    }
   }
   for (const auto& [name, tensor] :
        {std::pair{"q", &problem.query}, std::pair{"k", &problem.key},
@@ -92,36 +102,47 @@ TileSchedule HopperForwardKernel::schedule_of(const AttentionProblem& problem,
                                               const DeviceInfo& device) {
   const int64_t heads = problem.query.batch() * problem.query.heads();
   int64_t group_heads = 1;
-  if (const Mask mask = mask_of(problem); mask.key_end(0) < mask.keys) {
+  if (const Mask mask = mask_of(problem); mask.key_end(0) < mask.keys && !mask.slides()) {
     // Larger groups even out better. The L2 cache has two halves, and each may hold a copy.
     const int64_t head_bytes = std::max<int64_t>(
         1, 2 * problem.key.tokens() * problem.key.dim() * size_of(problem.key.dtype));
     const int64_t key_heads = std::max<int64_t>(1, int64_t(device.l2_bytes / 2) / head_bytes);
     group_heads = std::min(heads, key_heads * (problem.query.heads() / problem.key.heads()));
   }
-  return {static_cast<int>(heads), static_cast<int>(problem.query.tokens()), kBlockQueries,
-          static_cast<int>(group_heads), device.multiprocessors};
+  return {static_cast<int>(heads),
+          static_cast<int>(problem.query.tokens()),
+          kConsumers,
+          kWarpgroupQueries,
+          static_cast<int>(group_heads),
+          device.multiprocessors};
 }
 
 std::unique_ptr<Launcher> HopperForwardKernel::prepare(const AttentionProblem& problem,
                                                        const DeviceInfo& device) const {
   // With no keys there is nothing to quantise, and every precision writes the same zeros.
   const Precision arithmetic = mask_of(problem).keys == 0 ? Precision::exact : precision();
-  const ForwardConfig config = config_of(arithmetic, problem.query.dtype,
-                                         static_cast<int>(problem.query.dim()), problem.with_lse);
+  const ForwardConfig config =
+      config_of(arithmetic, {.element = problem.query.dtype,
+                             .key_dim = static_cast<int>(problem.query.dim()),
+                             .value_dim = static_cast<int>(problem.value.dim()),
+                             .sliding = mask_of(problem).slides(),
+                             .with_lse = problem.with_lse});
   compile_together(programs_of(config));
   return std::make_unique<HopperLauncher>(problem, config, schedule_of(problem, device));
 }
 
 std::vector<Program> HopperForwardKernel::programs() const {
-  std::vector<Program> all;
+  std::vector<Variant> variants{
+      {DType::float16, 40, 40}, {DType::bfloat16, 96, 96}, {DType::bfloat16, 128, 128, true}};
   for (const DType element : {DType::float16, DType::bfloat16}) {
-    for (const int head_dim : kHeadDims) {
-      for (const bool with_lse : {false, true}) {
-        std::ranges::move(programs_of(config_of(precision(), element, head_dim, with_lse)),
-                          std::back_inserter(all));
-      }
+    for (const int dim : {64, 128}) {
+      for (const bool with_lse : {false, true})
+        variants.push_back({element, dim, dim, false, with_lse});
     }
+  }
+  std::vector<Program> all;
+  for (const Variant& variant : variants) {
+    std::ranges::move(programs_of(config_of(precision(), variant)), std::back_inserter(all));
   }
   return all;
 }

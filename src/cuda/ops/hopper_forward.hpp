@@ -21,7 +21,7 @@ class HopperForwardKernel final : public Kernel {
   [[nodiscard]] static TileSchedule schedule_of(const AttentionProblem& problem,
                                                 const DeviceInfo& device);
 
-  /// Every program that prepare() can ask for, some more than once.
+  /// The programs of the common variants and a sample of the others, some more than once.
   [[nodiscard]] std::vector<Program> programs() const;
 };
 

@@ -18,10 +18,11 @@ Program program_of(const ForwardConfig& config) {
                  "#include \"cuda/device/hopper/forward.cuh\"\n"
                  "using namespace foveal::cuda;\n"
                  "constexpr ForwardConfig kConfig{.element = ",
-                 spelling_of(config.element), ", .head_dim = ", config.head_dim,
-                 ", .int8_scores = ", config.int8_scores, ", .fp8_values = ", config.fp8_values,
-                 ", .unbiased_sums = ", config.unbiased_sums, ", .take_turns = ", config.take_turns,
-                 ", .stages = ", config.stages,
+                 spelling_of(config.element), ", .key_dim = ", config.key_dim,
+                 ", .value_dim = ", config.value_dim, ", .tile_dim = ", config.tile_dim,
+                 ", .sliding = ", config.sliding, ", .int8_scores = ", config.int8_scores,
+                 ", .fp8_values = ", config.fp8_values, ", .unbiased_sums = ", config.unbiased_sums,
+                 ", .take_turns = ", config.take_turns, ", .stages = ", config.stages,
                  "};\n"
                  "extern \"C\" __global__ void __launch_bounds__(kForwardThreads, 1)\n"
                  "foveal_forward(const __grid_constant__ ForwardParams params) {"
@@ -30,7 +31,7 @@ Program program_of(const ForwardConfig& config) {
 }
 
 PrepareConfig preparation_of(const ForwardConfig& config) {
-  return {config.element, config.head_dim, config.fp8_values};
+  return {config.element, config.key_dim, config.value_dim, config.tile_dim, config.fp8_values};
 }
 
 /// Ends at `keys`, so that the copy engine reads no key that the mask hides from every query.
@@ -60,6 +61,7 @@ ForwardParams params_of(const AttentionProblem& problem, const TileSchedule& sch
           .schedule = schedule,
           .key_heads = Divisor(static_cast<int>(problem.key.heads())),
           .group_size = Divisor(static_cast<int>(problem.query.heads() / problem.key.heads())),
+          .scale = static_cast<float>(scale),
           .scale_sign = scale == 0 ? 0 : static_cast<float>(std::copysign(1, scale)),
           .scale_log2 = std::max(magnitude, std::numeric_limits<float>::denorm_min())};
 }
@@ -78,6 +80,7 @@ HopperLauncher::HopperLauncher(const AttentionProblem& problem, const ForwardCon
       config_(config),
       key_(problem.key),
       value_(problem.value),
+      first_key_(whole_sequence(problem).first_key),
       forward_(program_of(config), "foveal_forward", key_.device.index, kForwardThreads,
                config.shared_bytes()) {
   if (config.int8_scores) preparation_.emplace(problem, preparation_of(config), kTarget);
@@ -87,7 +90,10 @@ size_t HopperLauncher::workspace_bytes() const {
   return preparation_ ? preparation_->workspace_bytes() : 0;
 }
 
-void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
+void HopperLauncher::run(const AttentionBuffers& given, void* stream) const {
+  AttentionBuffers buffers = given;
+  buffers.key = static_cast<const u8*>(given.key) + first_key_ * stride_bytes(key_, 2);
+  buffers.value = static_cast<const u8*>(given.value) + first_key_ * stride_bytes(value_, 2);
   const ContextScope context(key_.device.index);
   ForwardParams params = params_;
   params.query = at_address(params.query, buffers.query);

@@ -18,12 +18,13 @@ class HopperLauncher final : public Launcher {
                  const TileSchedule& schedule);
 
   [[nodiscard]] size_t workspace_bytes() const override;
-  void run(const AttentionBuffers& buffers, void* stream) const override;
+  void run(const AttentionBuffers& given, void* stream) const override;
 
  private:
   ForwardParams params_;  ///< Without addresses.
   ForwardConfig config_;
   TensorDesc key_, value_;
+  int first_key_;  ///< The first that some query sees. The kernels count keys from it.
   Function forward_;
   std::optional<Preparation> preparation_;
 };

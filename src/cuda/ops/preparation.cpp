@@ -36,7 +36,8 @@ Program program_of(const PrepareConfig& config, const std::string& target) {
              "#include \"cuda/device/prepare/summarize.cuh\"\n"
              "using namespace foveal::cuda;\n"
              "constexpr PrepareConfig kConfig{.element = ",
-             spelling_of(config.element), ", .head_dim = ", config.head_dim,
+             spelling_of(config.element), ", .key_dim = ", config.key_dim,
+             ", .value_dim = ", config.value_dim, ", .tile_dim = ", config.tile_dim,
              ", .with_values = ", config.with_values, "};\n", entry("summarize"), entry("encode")),
       target};
 }
@@ -59,7 +60,7 @@ Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& c
               .span_tiles = span_tiles(tiles_of(problem)),
               .spans = spans_of(problem)} {
   const size_t heads = params_.heads;
-  const size_t dim = config.head_dim;
+  const size_t dim = config.tile_dim;
   const size_t tiles = heads * tiles_of(problem);
   offsets_.summaries = layout_.reserve(blocks_ * dim * sizeof(ChannelSummary));
   offsets_.finished_spans = layout_.reserve(heads * sizeof(u32));

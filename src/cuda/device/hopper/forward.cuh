@@ -61,21 +61,24 @@ class HopperForward {
     return params.schedule.block(blockIdx.x, round);
   }
 
-  static FOVEAL_DEVICE int tiles_loaded(const ForwardParams& params, QueryBlock block) {
-    return params.mask.key_tiles(block.first_query, kBlockQueries, kTileKeys).end;
+  static FOVEAL_DEVICE KeyTiles tiles_loaded(const ForwardParams& params, QueryBlock block) {
+    return mask_of<Config>(params).key_tiles(block.first_query, block.queries, kTileKeys);
   }
 
-  static FOVEAL_DEVICE Rows rows_of(QueryBlock block, int consumer) {
-    return {block.head, block.first_query + consumer * kWarpgroupQueries};
+  /// A consumer that a short block leaves out gets rows past the end.
+  static FOVEAL_DEVICE Rows rows_of(const ForwardParams& params, QueryBlock block, int consumer) {
+    const int offset = consumer * kWarpgroupQueries;
+    return {block.head, offset < block.queries ? block.first_query + offset : params.mask.queries};
   }
 
   static FOVEAL_DEVICE void produce(const ForwardParams& params, Shared& shared) {
     Cursor cursor;
     for (int round = 0; has_block(params, round); ++round) {
       const QueryBlock block = block_of(params, round);
-      const int end = tiles_loaded(params, block);
+      const KeyTiles tiles = tiles_loaded(params, block);
 #pragma unroll 1
-      for (KeyTile tile{params.key_head_of(block.head), 0}; tile.index < end; ++tile.index) {
+      for (KeyTile tile{params.key_head_of(block.head), tiles.begin}; tile.index < tiles.end;
+           ++tile.index) {
         ScoreProduct::load_keys(shared.qk, cursor.stage(), params, tile,
                                 shared.key_ring.claim(cursor, ScoreProduct::kLoadBytes));
         ValueProduct::load_values(shared.pv, cursor.stage(), params, tile,
@@ -90,13 +93,13 @@ class HopperForward {
     const SoftmaxTurns turns(consumer);
     QueryBlock block = block_of(params, 0);
     QueryChunks<Config> query;
-    query.fetch(params, rows_of(block, consumer));
+    query.fetch(params, rows_of(params, block, consumer));
 
     for (int round = 1;; ++round) {
-      const Rows rows = rows_of(block, consumer);
+      const Rows rows = rows_of(params, block, consumer);
       const ScoreProduct qk(shared.qk, consumer, params, rows, query);
       const bool more = has_block(params, round);
-      if (more) query.prefetch(params, rows_of(block_of(params, round), consumer));
+      if (more) query.prefetch(params, rows_of(params, block_of(params, round), consumer));
       ptx::fence_async_proxy();
       ptx::sync_threads(1 + consumer, kWarpgroupThreads);
       ValueProduct pv(shared.pv);
@@ -107,9 +110,8 @@ class HopperForward {
         auto scores = qk.multiply(cursor.stage());
         shared.key_ring.release(cursor);
         if constexpr (edge.kValue) {
-          const Mask mask = params.mask.from_key(tile * kTileKeys);
-          const int query = rows.query(0);
-          scores.keep_first({mask.key_end(query), mask.key_end(query + 8)});
+          scores.template apply<Config.sliding>(mask_of<Config>(params).from_key(tile * kTileKeys),
+                                                rows.query(0));
         }
         // Early, since its branch would part the exponentials from the work that hides them.
         shared.value_ring.wait(cursor);
@@ -121,21 +123,27 @@ class HopperForward {
         cursor.advance();
       };
       const auto tiles = [&] {
-        return params.mask.key_tiles(rows.first_query, kWarpgroupQueries, kTileKeys);
+        return mask_of<Config>(params).key_tiles(rows.first_query, kWarpgroupQueries, kTileKeys);
       };
-      int tile = 0;
+      int tile = tiles_loaded(params, block).begin;
+      if constexpr (Config.sliding) {
+#pragma unroll 1
+        for (; tile < min(tiles().begin, tiles().end); ++tile) pass_over(shared, turns, cursor);
+#pragma unroll 1
+        for (; tile < min(tiles().first_whole, tiles().end); ++tile) attend(tile, Flag<true>{});
+      }
 #pragma unroll 1
       for (const int whole = tiles().whole; tile < whole; ++tile) attend(tile, Flag<false>{});
 #pragma unroll 1
       for (const int end = tiles().end; tile < end; ++tile) attend(tile, Flag<true>{});
 #pragma unroll 1
-      for (; tile < tiles_loaded(params, block); ++tile) pass_over(shared, turns, cursor);
+      for (; tile < tiles_loaded(params, block).end; ++tile) pass_over(shared, turns, cursor);
 
       const RowResults<Config> results = pv.finish(params, rows);
 
       // The next queries travel while this output is stored.
       if (more) block = block_of(params, round);
-      query.fetch(params, more ? rows_of(block, consumer) : Rows{0, params.mask.queries});
+      query.fetch(params, more ? rows_of(params, block, consumer) : Rows{0, params.mask.queries});
       store_output(params, rows, results);
       store_lse(params, rows, results.log2_sums);
       if (!more) break;
@@ -159,7 +167,7 @@ class HopperForward {
     for (int row = 0; row < 2; ++row) {
       float* lse = rows.lse(params, row);
       if (lse == nullptr) continue;
-      if (params.mask.key_end(rows.query(row)) == 0) {
+      if (mask_of<Config>(params).is_blind(rows.query(row))) {
         *lse = -infinity();
       } else {
         ScoreProduct::store_lse(lse, log2_sums[row] * kLn2);

@@ -13,8 +13,8 @@ namespace foveal::cuda {
 template <ForwardConfig Config>
 class Fp8Values {
  public:
-  static constexpr int kLoadBytes = kTileKeys * Config.head_dim;
-  static constexpr int kOutputs = Config.head_dim / 2;
+  static constexpr int kLoadBytes = kTileKeys * Config.output_dim();
+  static constexpr int kOutputs = Config.output_dim() / 2;
 
   /// Of a thread's two rows: the score that their weights are measured from, and their sum.
   struct alignas(16) Mass {
@@ -47,9 +47,10 @@ class Fp8Values {
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
                                         KeyTile tile, u32 barrier) {
-    ptx::copy_bytes(ptx::shared_address(shared.values[stage]),
-                    params.quantized_values.codes + tile.in_batch(params) * kLoadBytes, kLoadBytes,
-                    barrier);
+    ptx::copy_bytes(
+        ptx::shared_address(shared.values[stage]),
+        params.quantized_values.codes + tile.in_batch(params) * (kTileKeys * Config.tile_dim),
+        kLoadBytes, barrier);
   }
 
   FOVEAL_DEVICE explicit Fp8Values(Shared& shared) : shared_(shared) {
@@ -121,10 +122,10 @@ class Fp8Values {
     // A thread needs more channel maps than it has registers for. So the warp fetches each once,
     // and shares them through its slots of the totals when those have been read.
     using TwoMaps = Vector<ChannelMap, 2>;
-    constexpr int kFetches = Config.head_dim / 64;
+    constexpr int kFetches = ceil_div(Config.output_dim(), 64);
     const u32 thread = thread_index();
     const ChannelMap* channels =
-        params.quantized_values.channels + i64(params.key_head_of(rows.head)) * Config.head_dim;
+        params.quantized_values.channels + i64(params.key_head_of(rows.head)) * Config.tile_dim;
     TwoMaps fetched[kFetches];
     FOVEAL_UNROLL
     for (int i = 0; i < kFetches; ++i)

@@ -19,24 +19,31 @@ inline constexpr int kPanelRowBytes = 128;
 
 struct ForwardConfig {
   DType element;
-  int head_dim;
-  bool int8_scores;    ///< Otherwise Q·K is taken in the input type.
-  bool fp8_values;     ///< Otherwise P·V is.
+  int key_dim, value_dim;  ///< The caller's: multiples of 8.
+  int tile_dim;      ///< 64 or 128. Both are padded to it with zeros, but only on the chip or in 8
+                     ///< bits.
+  bool sliding;      ///< Whether the mask has a left edge.
+  bool int8_scores;  ///< Otherwise Q·K is taken in the input type.
+  bool fp8_values;   ///< Otherwise P·V is.
   bool unbiased_sums;  ///< With FP8 values: slower weights, whose sums make a log-sum-exp.
   bool take_turns;     ///< Whether the consumers are kept out of step by barriers.
   int stages;          ///< Tiles of K, and of V, in shared memory.
 
+  /// The channels that P·V computes.
+  [[nodiscard]] FOVEAL_INLINE constexpr int output_dim() const {
+    return larger(64, round_up(value_dim, 32));
+  }
   [[nodiscard]] FOVEAL_INLINE constexpr int key_row_bytes() const {
-    return head_dim * (int8_scores ? 1 : 2);
+    return tile_dim * (int8_scores ? 1 : 2);
   }
   /// Eight rows of ones follow an FP8 tile.
   [[nodiscard]] FOVEAL_INLINE constexpr int value_stage_bytes() const {
-    return kTileKeys * (fp8_values ? head_dim + 8 : 2 * head_dim);
+    return kTileKeys * (fp8_values ? output_dim() + 8 : 2 * tile_dim);
   }
   /// The kernel checks this against the structure that it lays out.
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
     constexpr int kBarriersAndScales = 2048;
-    const int total_row_bytes = fp8_values ? 4 * head_dim + 32 : 2 * head_dim;
+    const int total_row_bytes = fp8_values ? 4 * output_dim() + 32 : 2 * output_dim();
     return kBlockQueries * (key_row_bytes() + total_row_bytes) +
            stages * (kTileKeys * key_row_bytes() + value_stage_bytes()) + kBarriersAndScales;
   }
@@ -57,6 +64,7 @@ struct ForwardParams {
   TileSchedule schedule;
   Divisor key_heads;   ///< Of one batch item.
   Divisor group_size;  ///< Query heads to a key head.
+  float scale;
   /// scale * log2(e) = scale_sign * scale_log2. The sign (1, -1 or 0) goes into Q and the factor
   /// is positive, so the largest product is the largest score, and -inf stays -inf.
   float scale_sign;

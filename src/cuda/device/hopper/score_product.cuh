@@ -21,7 +21,7 @@ class WideScores {
 
   static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
                                       KeyTile tile, u32 barrier) {
-    copy_panels<Config.head_dim>(shared.keys[stage], params.key_map, params, tile, barrier);
+    copy_panels<Config.tile_dim>(shared.keys[stage], params.key_map, params, tile, barrier);
   }
 
   FOVEAL_DEVICE WideScores(Shared& shared, int consumer, const ForwardParams& params, Rows,
@@ -49,7 +49,7 @@ class WideScores {
     Scores<float> scores;
     ptx::wgmma_begin();
     FOVEAL_UNROLL
-    for (int byte = 0; byte < Config.key_row_bytes(); byte += 32) {
+    for (int byte = 0; byte < 2 * Config.key_dim; byte += 32) {
       const int panel = byte / kPanelRowBytes, within = byte % kPanelRowBytes;
       ptx::wgmma<Config.element>(scores.raw, queries + (panel * kQueryPanelBytes + within),
                                  keys + (panel * kPanelBytes + within), byte > 0);
@@ -74,12 +74,12 @@ class WideScores {
 template <ForwardConfig Config>
 class Int8Scores {
  public:
-  static constexpr int kCodeBytes = kTileKeys * Config.head_dim;
+  static constexpr int kCodeBytes = kTileKeys * Config.tile_dim;
   static constexpr int kScaleBytes = kKeyScalesPerTile * sizeof(float);
   static constexpr int kLoadBytes = kCodeBytes + kScaleBytes;
 
   struct alignas(1024) Shared {
-    u8 queries[kConsumers][kWarpgroupQueries * Config.head_dim];
+    u8 queries[kConsumers][kWarpgroupQueries * Config.tile_dim];
     u8 keys[Config.stages][kCodeBytes];
     float key_scales[Config.stages][kKeyScalesPerTile];
     /// Of each quad's two rows. The main loop has no registers for them.
@@ -116,8 +116,8 @@ class Int8Scores {
       }
       FOVEAL_UNROLL
       for (int i = 0; i < query.kCount; ++i) {
-        store(shared.queries[consumer] + 8 * row * Config.head_dim +
-                  swizzled<Config.head_dim>(first_row, first_byte + 32 * i),
+        store(shared.queries[consumer] + 8 * row * Config.tile_dim +
+                  swizzled<Config.tile_dim>(first_row, first_byte + 32 * i),
               mixed[i].int8_codes(quantum.inverse * params.scale_sign));
       }
     }
@@ -125,12 +125,12 @@ class Int8Scores {
   }
 
   FOVEAL_DEVICE Scores<int> multiply(int stage) const {
-    const auto queries = ptx::Descriptor::of<Config.head_dim>(shared_.queries, consumer_);
-    const auto keys = ptx::Descriptor::of<Config.head_dim>(shared_.keys, stage);
+    const auto queries = ptx::Descriptor::of<Config.tile_dim>(shared_.queries, consumer_);
+    const auto keys = ptx::Descriptor::of<Config.tile_dim>(shared_.keys, stage);
     Scores<int> scores;
     ptx::wgmma_begin();
     FOVEAL_UNROLL
-    for (int byte = 0; byte < Config.head_dim; byte += 32) {
+    for (int byte = 0; byte < Config.key_dim; byte += 32) {
       ptx::wgmma_int8(scores.raw, queries + byte, keys + byte, byte > 0);
     }
     const float key_scale = shared_.key_scales[stage][lane_index() % 4];
@@ -153,7 +153,7 @@ class Int8Scores {
                                              const QueryChunks<Config>& query) {
     float products[2] = {};
     const float* means =
-        params.quantized_keys.means + i64(params.key_head_of(rows.head)) * Config.head_dim;
+        params.quantized_keys.means + i64(params.key_head_of(rows.head)) * Config.tile_dim;
     FOVEAL_UNROLL
     for (int i = 0; i < query.kCount; ++i) {
       const auto mean = load<Vector<float, 8>>(means + query.first_channel(i));
@@ -165,7 +165,7 @@ class Int8Scores {
     }
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float score = quad_sum(products[row]) * (params.scale_sign * params.scale_log2 * kLn2);
+      const float score = quad_sum(products[row]) * params.scale;
       if (float* lse = rows.lse(params, row)) *lse = score;
     }
   }

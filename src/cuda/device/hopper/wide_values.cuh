@@ -16,7 +16,7 @@ class WideValues {
 
   struct alignas(1024) Shared {
     u8 values[Config.stages][kLoadBytes];
-    Vector<u32, 4> banked[Config.head_dim / 16][kConsumers * kWarpgroupThreads];  // BF16 pairs.
+    Vector<u32, 4> banked[Config.output_dim() / 16][kConsumers * kWarpgroupThreads];  // BF16 pairs.
 
     FOVEAL_DEVICE void initialize() {}
   };
@@ -27,7 +27,7 @@ class WideValues {
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
                                         KeyTile tile, u32 barrier) {
-    copy_panels<Config.head_dim>(shared.values[stage], params.value_map, params, tile, barrier);
+    copy_panels<Config.tile_dim>(shared.values[stage], params.value_map, params, tile, barrier);
   }
 
   FOVEAL_DEVICE explicit WideValues(Shared& shared) : shared_(shared) {}
@@ -101,7 +101,7 @@ class WideValues {
   }
 
  private:
-  static constexpr int kOutputs = Config.head_dim / 2;
+  static constexpr int kOutputs = Config.output_dim() / 2;
   static constexpr int kBankTiles = 64;
   /// A new maximum gets the weight 2^kTopExponent. In float16 that keeps a long faint tail out of
   /// the subnormals; bfloat16 has range below, and needs it above, for large values.

@@ -11,8 +11,8 @@ template <PrepareConfig Config>
 FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* summaries) {
   using Work = Span<Config>;
   const QuantizedKeys& result = span.params.quantized_keys;
-  if (span.index == 0 && threadIdx.x < Config.head_dim) {
-    result.means[i64(span.head) * Config.head_dim + threadIdx.x] =
+  if (span.index == 0 && threadIdx.x < Config.tile_dim) {
+    result.means[i64(span.head) * Config.tile_dim + threadIdx.x] =
         summaries[threadIdx.x].share_of_mean;
   }
 
@@ -43,10 +43,10 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
     if (threadIdx.x % 32 == 0)
       result.scales[slot * kKeyScalesPerTile + threadIdx.x / 32] = quantum.step;
     u8* codes = result.codes + slot * Work::kTileCodeBytes +
-                swizzled<Config.head_dim>(key_of(0), first_channel);
+                swizzled<Config.tile_dim>(key_of(0), first_channel);
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i) {
-      store(codes + 8 * i * Config.head_dim, keys[i].int8_codes(quantum.inverse));
+      store(codes + 8 * i * Config.tile_dim, keys[i].int8_codes(quantum.inverse));
     }
   }
 }
@@ -68,14 +68,14 @@ FOVEAL_DEVICE void finish_values(const Span<Config>& span, const ChannelSummary*
   const bool last = __syncthreads_or(
       threadIdx.x == 0 && atomicAdd(params.finished_spans + span.head, 1) == params.spans - 1);
   const int channel = threadIdx.x;
-  if (!last || channel >= Config.head_dim) return;
+  if (!last || channel >= Config.tile_dim) return;
   __threadfence();
 
   float code_sum = 0;
 #pragma unroll 8
   for (int i = 0; i < params.spans; ++i) code_sum += __ldcg(&span.summary(i, channel).code_sum);
   const float step = value_quantum(summaries[channel]).step;
-  params.quantized_values.channels[i64(span.head) * Config.head_dim + channel] = {
+  params.quantized_values.channels[i64(span.head) * Config.tile_dim + channel] = {
       step, summaries[channel].share_of_mean - step * (code_sum / params.keys)};
 }
 
@@ -138,8 +138,8 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
 template <PrepareConfig Config>
 FOVEAL_DEVICE void encode(const PrepareParams& params) {
   const Span<Config> span(params, gridDim.x - 1 - blockIdx.x);
-  __shared__ ChannelSummary summaries[Config.head_dim];
-  if (threadIdx.x < Config.head_dim) summaries[threadIdx.x] = span.head_summary(threadIdx.x);
+  __shared__ ChannelSummary summaries[Config.tile_dim];
+  if (threadIdx.x < Config.tile_dim) summaries[threadIdx.x] = span.head_summary(threadIdx.x);
   __syncthreads();
   if (span.of_values) {
     encode_values(span, summaries);

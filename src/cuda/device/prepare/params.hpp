@@ -7,8 +7,9 @@ namespace foveal::cuda {
 
 struct PrepareConfig {
   DType element;
-  int head_dim;
-  bool with_values;  ///< Otherwise only K is quantised.
+  int key_dim, value_dim;  ///< The caller's: multiples of 8.
+  int tile_dim;            ///< Both are padded to it with zeros.
+  bool with_values;        ///< Otherwise only K is quantised.
 };
 
 inline constexpr int kPrepareThreads = 128;

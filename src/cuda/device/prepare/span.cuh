@@ -9,9 +9,9 @@ namespace foveal::cuda {
 template <PrepareConfig Config>
 struct Span {
   /// A tile is divided into 16 runs of channels and 8 sets of keys, one of each to a thread.
-  static constexpr int kChannels = Config.head_dim / 16;
+  static constexpr int kChannels = Config.tile_dim / 16;
   static constexpr int kKeys = kTileKeys / 8;
-  static constexpr int kTileCodeBytes = kTileKeys * Config.head_dim;
+  static constexpr int kTileCodeBytes = kTileKeys * Config.tile_dim;
   using Token = Channels<Config.element, kChannels>;
 
   const PrepareParams& params;
@@ -41,12 +41,15 @@ struct Span {
 
   /// Past the end the last key repeats: it changes no range, and no stale memory is ever read.
   FOVEAL_DEVICE Token token(int key, int first_channel) const {
+    const int dim = of_values ? Config.value_dim : Config.key_dim;
+    if (smaller(Config.key_dim, Config.value_dim) < Config.tile_dim && first_channel >= dim)
+      return {};
     return load<Token>(tokens + min(key, params.keys - 1) * token_stride_bytes + 2 * first_channel);
   }
 
   FOVEAL_DEVICE ChannelSummary& summary(int span, int channel) const {
     const i64 row = (i64(of_values) * params.heads + head) * params.spans + span;
-    return params.summaries[row * Config.head_dim + channel];
+    return params.summaries[row * Config.tile_dim + channel];
   }
 
   /// Over all spans of the head, once the first kernel has run.

@@ -47,13 +47,13 @@ FOVEAL_DEVICE void summarize(const PrepareParams& params) {
     }
   }
 
-  __shared__ ChannelSummary parts[8][Config.head_dim];
+  __shared__ ChannelSummary parts[8][Config.tile_dim];
   FOVEAL_UNROLL
   for (int c = 0; c < Work::kChannels; ++c) {
     parts[key_set][first_channel + c] = {shares[c], range.low[c], range.high[c]};
   }
   __syncthreads();
-  if (const int channel = threadIdx.x; channel < Config.head_dim) {
+  if (const int channel = threadIdx.x; channel < Config.tile_dim) {
     ChannelSummary whole = parts[0][channel];
     FOVEAL_UNROLL
     for (int set = 1; set < 8; ++set) Work::merge(whole, parts[set][channel]);
