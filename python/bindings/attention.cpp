@@ -84,7 +84,8 @@ void parse_window(nb::handle object, AttentionProblem& problem) {
 template <class T>
 T parse(const char* name, nb::handle object, const char* expected) {
   T value{};
-  if (!nb::try_cast(object, value))
+  const bool stray_bool = !std::is_same_v<T, bool> && nb::isinstance<nb::bool_>(object);
+  if (stray_bool || !nb::try_cast(object, value))
     kCheck.reject(name, " is ", shown(object), ". Pass ", expected, ".");
   return value;
 }

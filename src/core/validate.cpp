@@ -46,6 +46,7 @@ void check_shapes(const AttentionProblem& problem) {
   if (key.dim() != query.dim() || query.dim() == 0) {
     mismatch("q and k need the same head dim, above 0", "Put the head dim last in both.");
   }
+  if (value.dim() == 0) mismatch("v needs a head dim above 0", "Put the head dim last.");
   if (key.heads() == 0 ? query.heads() != 0 : query.heads() % key.heads() != 0) {
     mismatch("q's heads are not a multiple of k's",
              "If the tensors are [batch, tokens, heads, dim], pass x.transpose(1, 2).");

@@ -47,10 +47,23 @@ struct ChannelMap {
   float offset;
 };
 
-/// V as E4M3: v = code * scale + offset.
+/// The channels of V that P·V computes.
+FOVEAL_INLINE constexpr int padded_value_dim(int value_dim) {
+  return larger(64, round_up(value_dim, 32));
+}
+
+/// Eight channels follow V's, so that P·V also sums the rounded weights. The even ones hold 1. The
+/// odd ones hold 1 for a key that is not centred, and 0 for the others.
+inline constexpr int kTallyChannels = 8;
+
+FOVEAL_INLINE constexpr int value_tile_bytes(int value_dim) {
+  return (padded_value_dim(value_dim) + kTallyChannels) * kTileKeys;
+}
+
+/// V as E4M3: v = code * scale + offset, or code * scale for a key that is not centred.
 struct QuantizedValues {
-  u8* codes;             ///< [head][tile][dim][key]; swizzled, with keys in operand_key() order.
-  ChannelMap* channels;  ///< [head][dim]
+  u8* codes;  ///< [head][tile][channel][key]; swizzled, with keys in operand_key() order.
+  ChannelMap* channels;  ///< [head][tile dim]
 };
 
 /// The key at a position of a 16-key run of V. A thread holds the scores of keys 2t, 2t+1, 2t+8

@@ -63,12 +63,12 @@ Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& c
   const size_t dim = config.tile_dim;
   const size_t tiles = heads * tiles_of(problem);
   offsets_.summaries = layout_.reserve(blocks_ * dim * sizeof(ChannelSummary));
-  offsets_.finished_spans = layout_.reserve(heads * sizeof(u32));
+  offsets_.counts = layout_.reserve(heads * sizeof(HeadCounts));
   offsets_.key_codes = layout_.reserve(tiles * kTileKeys * dim);
   offsets_.key_scales = layout_.reserve(tiles * kKeyScalesPerTile * sizeof(float));
   offsets_.key_means = layout_.reserve(heads * dim * sizeof(float));
   if (config.with_values) {
-    offsets_.value_codes = layout_.reserve(tiles * kTileKeys * dim);
+    offsets_.value_codes = layout_.reserve(tiles * value_tile_bytes(config.value_dim));
     offsets_.value_channels = layout_.reserve(heads * dim * sizeof(ChannelMap));
   }
 }
@@ -81,7 +81,7 @@ QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, void* str
   params.key = at_address(params.key, buffers.key);
   params.value = at_address(params.value, buffers.value);
   place(params.summaries, offsets_.summaries);
-  place(params.finished_spans, offsets_.finished_spans);
+  place(params.counts, offsets_.counts);
   place(params.quantized_keys.codes, offsets_.key_codes);
   place(params.quantized_keys.scales, offsets_.key_scales);
   place(params.quantized_keys.means, offsets_.key_means);

@@ -31,7 +31,7 @@ class Preparation {
 
  private:
   struct Offsets {
-    size_t summaries, finished_spans;
+    size_t summaries, counts;
     size_t key_codes, key_scales, key_means;
     size_t value_codes, value_channels;
   };

@@ -24,7 +24,6 @@ class HopperForward {
       shared.key_ring.initialize();
       shared.value_ring.initialize();
     }
-    shared.pv.initialize();
     ptx::fence_async_proxy();
     __syncthreads();
 

@@ -13,7 +13,7 @@ namespace foveal::cuda {
 template <ForwardConfig Config>
 class Fp8Values {
  public:
-  static constexpr int kLoadBytes = kTileKeys * Config.output_dim();
+  static constexpr int kLoadBytes = Config.value_stage_bytes();
   static constexpr int kOutputs = Config.output_dim() / 2;
 
   /// Of a thread's two rows: the score that their weights are measured from, and their sum.
@@ -25,15 +25,8 @@ class Fp8Values {
   struct alignas(1024) Shared {
     u8 values[Config.stages][Config.value_stage_bytes()];
     Vector<float, 4> totals[kOutputs / 4][kConsumers * kWarpgroupThreads];
-    Mass total_masses[kConsumers * kWarpgroupThreads];
-
-    /// Channels of ones follow V's, so that P·V also gives the row sums of the rounded weights.
-    FOVEAL_DEVICE void initialize() {
-      constexpr u32 kFourOnes = 0x38383838;
-      if (const int byte = kLoadBytes + 4 * threadIdx.x; byte < Config.value_stage_bytes()) {
-        for (auto& stage : values) store(stage + byte, kFourOnes);
-      }
-    }
+    Vector<float, 2> total_uncentred[kConsumers * kWarpgroupThreads];
+    Mass total_masses[kConsumers * kWarpgroupThreads / 4];  // Of each quad.
   };
 
   struct Observed {
@@ -47,15 +40,16 @@ class Fp8Values {
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
                                         KeyTile tile, u32 barrier) {
-    ptx::copy_bytes(
-        ptx::shared_address(shared.values[stage]),
-        params.quantized_values.codes + tile.in_batch(params) * (kTileKeys * Config.tile_dim),
-        kLoadBytes, barrier);
+    ptx::copy_bytes(ptx::shared_address(shared.values[stage]),
+                    params.quantized_values.codes + tile.in_batch(params) * kLoadBytes, kLoadBytes,
+                    barrier);
   }
 
   FOVEAL_DEVICE explicit Fp8Values(Shared& shared) : shared_(shared) {
     const u32 thread = thread_index();
-    shared_.total_masses[thread] = {};
+    if (thread % 4 == 0) shared_.total_masses[thread / 4] = {};
+    __syncwarp();
+    shared_.total_uncentred[thread] = {};
     FOVEAL_UNROLL
     for (auto& totals : shared_.totals) totals[thread] = {};
   }
@@ -70,9 +64,9 @@ class Fp8Values {
       return __fmul_rd(scores.to_float<Edge>(peaks[row]), scores.scale[row]);
     };
     float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
-    const bool stretch_full = tile % kStretchTiles == 0;
-    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | stretch_full) {
-      adapt({top(0), top(1)}, stretch_full && tile > 0);
+    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | (tile % kStretchTiles == 0) |
+        (tile == 1)) {
+      adapt({top(0), top(1)}, tile);
       ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) rises[row] = top(row) - mass_.references[row];
@@ -142,12 +136,14 @@ class Fp8Values {
     __syncwarp();
 
     RowResults<Config> results;
-    float inverses[2];
+    const Vector<float, 2> uncentred = shared_.total_uncentred[thread];
+    float inverses[2], centred_shares[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       // A NaN in Q or K makes a NaN scale, and so weights of 0: 0 / 0 brings the NaN back.
       const float sum = mass.sums[row] > 0 ? mass.sums[row] : quiet_nan();
       inverses[row] = ptx::reciprocal(sum);
+      centred_shares[row] = (sum - uncentred[row]) * inverses[row];
       results.log2_sums[row] = mass.references[row] + (__log2f(sum) - Coder::kTopLog2);
     }
     FOVEAL_UNROLL
@@ -155,7 +151,8 @@ class Fp8Values {
       const auto maps =
           load<TwoMaps>(&shared_.totals[group / 8][thread / 32 * 32 + thread % 4 + group % 8 * 4]);
       const auto output = [&](int i) {
-        return fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale, maps[i % 2].offset);
+        return fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale,
+                    centred_shares[row_of(i)] * maps[i % 2].offset);
       };
       FOVEAL_UNROLL
       for (int i = 4 * group; i < 4 * group + 4; i += 2) {
@@ -173,6 +170,9 @@ class Fp8Values {
   /// Weights vanish 13.7 below the reference. A tile whose best key is this far below starts a new
   /// stretch, so that the long tail behind a dominant key keeps its mass.
   static constexpr float kFaint = 8;
+  /// The same right after the first tile, where sinks usually lie. Anywhere else it would cost
+  /// time.
+  static constexpr float kFaintAfterFirst = 4;
 
   /// Whether the rise is outside [-kFaint, kHeadroom].
   static FOVEAL_DEVICE bool out_of_range(float rise) {
@@ -181,18 +181,20 @@ class Fp8Values {
   }
 
   /// Flushes and moves the references, as far as this tile needs. The whole warp comes here.
-  FOVEAL_DEVICE void adapt(const float (&thread_tops)[2], bool stretch_full) {
+  FOVEAL_DEVICE void adapt(const float (&thread_tops)[2], int tile) {
     const float rises[2] = {thread_tops[0] - mass_.references[0],
                             thread_tops[1] - mass_.references[1]};
-    const bool faint = any_quad(rises[0] < -kFaint) | any_quad(rises[1] < -kFaint);
-    if (!(faint | stretch_full | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return;
+    const float faint = tile == 1 ? kFaintAfterFirst : kFaint;
+    const bool flush = (tile > 0 & tile % kStretchTiles == 0) | any_quad(rises[0] < -faint) |
+                       any_quad(rises[1] < -faint);
+    if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return;
 
     const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
-    if (faint || stretch_full) {
+    if (flush) {
       const Mass flushed = mass_;
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
-        mass_.references[row] = fmaxf(tops[row], faint ? -kFloatMax : flushed.references[row]);
+        mass_.references[row] = fmaxf(tops[row], -kFloatMax);
         mass_.sums[row] = 0;
       }
       merge(flushed, [&](int group, const Vector<float, 4>& total, Vector<float, 4>& slot) {
@@ -209,8 +211,13 @@ class Fp8Values {
         mass_.sums[row] *= factors[row];
       }
       scale_rows<kOutputs>(stretch_, factors);
+      uncentred_sum(0) *= factors[0];
+      uncentred_sum(1) *= factors[1];
     }
   }
+
+  /// Of the weights of the keys that are not centred.
+  FOVEAL_DEVICE float& uncentred_sum(int row) { return stretch_[kOutputs + 2 * row + 1]; }
 
   /// Assigning 0 would make ptxas serialise the products.
   static FOVEAL_DEVICE void clear(float& accumulator) { accumulator *= 0; }
@@ -219,7 +226,7 @@ class Fp8Values {
   template <class Keep>
   FOVEAL_DEVICE Mass merge(const Mass& stretch, Keep keep) {
     const u32 thread = thread_index();
-    Mass mass = shared_.total_masses[thread];
+    Mass mass = shared_.total_masses[thread / 4];
     float total_factors[2], stretch_factors[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -230,7 +237,17 @@ class Fp8Values {
       mass.sums[row] =
           mass.sums[row] * total_factors[row] + stretch.sums[row] * stretch_factors[row];
     }
-    shared_.total_masses[thread] = mass;
+    __syncwarp();  // The quad has read what its first lane now replaces.
+    if (thread % 4 == 0) shared_.total_masses[thread / 4] = mass;
+    __syncwarp();
+    Vector<float, 2> uncentred = shared_.total_uncentred[thread];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      uncentred[row] =
+          uncentred[row] * total_factors[row] + uncentred_sum(row) * stretch_factors[row];
+      clear(uncentred_sum(row));
+    }
+    shared_.total_uncentred[thread] = uncentred;
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
       Vector<float, 4> total = shared_.totals[group][thread];
@@ -245,7 +262,7 @@ class Fp8Values {
   }
 
   Shared& shared_;
-  float stretch_[kOutputs + 4] = {};  // The last four are the product with the ones.
+  float stretch_[kOutputs + 4] = {};  // The last four come from the tally channels.
   Mass mass_;
 };
 

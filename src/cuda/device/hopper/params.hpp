@@ -29,16 +29,14 @@ struct ForwardConfig {
   bool take_turns;     ///< Whether the consumers are kept out of step by barriers.
   int stages;          ///< Tiles of K, and of V, in shared memory.
 
-  /// The channels that P·V computes.
   [[nodiscard]] FOVEAL_INLINE constexpr int output_dim() const {
-    return larger(64, round_up(value_dim, 32));
+    return padded_value_dim(value_dim);
   }
   [[nodiscard]] FOVEAL_INLINE constexpr int key_row_bytes() const {
     return tile_dim * (int8_scores ? 1 : 2);
   }
-  /// Eight rows of ones follow an FP8 tile.
   [[nodiscard]] FOVEAL_INLINE constexpr int value_stage_bytes() const {
-    return kTileKeys * (fp8_values ? output_dim() + 8 : 2 * tile_dim);
+    return fp8_values ? value_tile_bytes(value_dim) : 2 * kTileKeys * tile_dim;
   }
   /// The kernel checks this against the structure that it lays out.
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {

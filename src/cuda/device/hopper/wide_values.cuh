@@ -17,8 +17,6 @@ class WideValues {
   struct alignas(1024) Shared {
     u8 values[Config.stages][kLoadBytes];
     Vector<u32, 4> banked[Config.output_dim() / 16][kConsumers * kWarpgroupThreads];  // BF16 pairs.
-
-    FOVEAL_DEVICE void initialize() {}
   };
 
   struct Weights {

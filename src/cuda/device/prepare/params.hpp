@@ -22,6 +22,12 @@ struct alignas(16) ChannelSummary {
   float code_sum;  ///< Of V's codes; written by the second kernel.
 };
 
+/// Of one head of V, counted up by the second kernel.
+struct HeadCounts {
+  u32 finished_spans;
+  u32 uncentred_keys;
+};
+
 /// A block takes one span of one head of K or of V. Each span has its own summaries, added up in a
 /// fixed order: floating-point atomics would make results differ from run to run.
 struct PrepareParams {
@@ -31,7 +37,7 @@ struct PrepareParams {
   int span_tiles;
   int spans;
   ChannelSummary* summaries;  ///< [K, then V][head][span][dim]
-  u32* finished_spans;        ///< [head]
+  HeadCounts* counts;         ///< [head]
   QuantizedKeys quantized_keys;
   QuantizedValues quantized_values;
 };

@@ -27,7 +27,7 @@ FOVEAL_DEVICE void summarize(const PrepareParams& params) {
   const Work span(params, blockIdx.x);
   const int first_channel = threadIdx.x % 16 * Work::kChannels;
   const int key_set = threadIdx.x / 16;
-  if (span.index == 0 && threadIdx.x == 0) params.finished_spans[span.head] = 0;
+  if (span.index == 0 && threadIdx.x == 0) params.counts[span.head] = {};
 
   // Dividing each term, not the sum, keeps large values from overflowing.
   const float key_weight = 1.0F / params.keys;
