@@ -53,8 +53,10 @@ def are_needed(tensors: Tensors) -> bool:
 
 def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     arguments = {**tensors, **_flatten(values)}
-    if "out" in tensors:
-        out, lse = tensors["out"], torch.ops.foveal.attention_into.default(**arguments)
+    if "out" in arguments:
+        # By position: Dynamo takes a keyword `out` for one of PyTorch's, and wants it contiguous.
+        q, k, v, out = [arguments.pop(name) for name in ("q", "k", "v", "out")]
+        lse = torch.ops.foveal.attention_into.default(q, k, v, out, **arguments)
     else:
         out, lse = torch.ops.foveal.attention.default(**arguments)
     return out, lse if values.get("return_lse") else None
