@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import _core, _options
+from foveal import _core, _direct, _options
 from support.accuracy import assert_accurate, assert_same
 from support.features import integers, normal, offsets, random_mask, slopes
 from support.kernels import DTYPES, PRECISIONS, random_inputs
@@ -232,7 +232,8 @@ def test_a_query_that_sees_no_key_may_be_nan(kernel, softcap):
 def workspace_sizes(x, precision, **options):
     for isa in _core.cpu_isas():
         forcing = {"precision": precision, "kernel": f"cpu_{isa}_{precision}"}
-        yield _options.call_of(x, x, x, forcing | options).plan().workspace_bytes
+        arguments = _options.sort_arguments(x, x, x, False, forcing | options)
+        yield _direct.call_of(*arguments).plan().workspace_bytes
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
