@@ -26,9 +26,15 @@ def inputs(kernel):
     return kernel.inputs(QUERIES, KEYS, batch=BATCH, heads=HEADS, kv_heads=2, dim=64)
 
 
+@pytest.fixture
+def many_heads(kernel):
+    """A band's corner gives each head one row with one key. The worst of a few would be luck."""
+    return kernel.inputs(QUERIES, KEYS, heads=16, kv_heads=4, dim=64)
+
+
 @pytest.mark.parametrize("diagonal", [-200, -70, -1, 1, 64, 279, 10**6])
-def test_causal_from_any_diagonal(kernel, inputs, diagonal):
-    kernel.check(*inputs, causal=True, diagonal=diagonal)
+def test_causal_from_any_diagonal(kernel, many_heads, diagonal):
+    kernel.check(*many_heads, causal=True, diagonal=diagonal)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +53,8 @@ def test_causal_from_any_diagonal(kernel, inputs, diagonal):
     ],
     ids=str,
 )
-def test_windows(kernel, inputs, window, diagonal):
-    kernel.check(*inputs, window=window, diagonal=diagonal)
+def test_windows(kernel, many_heads, window, diagonal):
+    kernel.check(*many_heads, window=window, diagonal=diagonal)
 
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)

@@ -34,9 +34,10 @@ from support.sequences import sequences
 EXAMPLES = {"cpu": 8, "hopper": 12, "general": 100}
 SEEDS = int(os.environ.get("FOVEAL_TEST_SEEDS", "4"))
 
-# The worst of a few rows is luck, in a kernel and in the emulation, and a row with one key has no
-# error to compare with. So a call has many heads, and must have many rows with several keys.
-MIN_HEADS = 8
+# The worst of a few rows is luck, in a kernel and in the emulation. The rows with the fewest keys
+# err most, and a head may have just one, so a call has many heads. A row with a single key may have
+# no error to compare with, so many rows must have several.
+MIN_HEADS = 32
 MIN_ROWS = 512
 
 ALIGNED = (torch.clone, tokens_first, batch_innermost, amid_nan)
@@ -169,6 +170,7 @@ def draw_call(draw, kernel):
     dim = draw(dims)
     value_dim = draw(dims) if sometimes(draw) else dim
     dtype = draw(st.sampled_from(DTYPES + FP8_DTYPES if sometimes(draw) else DTYPES[:2]))
+    hypothesis.assume(math.prod(shape.scores) < 2**23)
     hypothesis.assume(shape.batch * shape.kv_heads * shape.scores[3] * (dim + value_dim) < 2**23)
 
     options = draw_sequences(draw, shape, kernel.device)
