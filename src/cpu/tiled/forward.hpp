@@ -243,7 +243,7 @@ class Forward {
   void finish_strip(int strip, const QueryRows& rows) const {
     const int width = padded(call_.value_dim);
     strip_to_rows(outputs_ + strip * output_floats(), width, staging_.dense);
-    if (mask_.keys > 0) values_.restore(staging_.dense, rows.count());
+    if (mask_.keys > 0) values_.restore(staging_.dense, rows.count(), softmax_[strip]);
     terms_.finish_strip(rows, softmax_[strip], staging_.dense);
     rows.write_outputs(staging_.dense);
   }

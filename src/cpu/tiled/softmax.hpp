@@ -11,6 +11,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 struct TileWeights {
   Floats sum;
   Floats unit;  ///< Turns the tile's product with V into a weighted sum of values.
+  Floats uncentred_sum = zeros();  ///< The part of `sum` on keys whose values are not centred.
 };
 
 /// The output is the weighted mean of the values so far, so it is never larger than they are.
@@ -37,6 +38,7 @@ class Softmax {
         static_cast<float>(smaller(larger(0x1p-80, unit * kLog2OfE), double{kLargestFloat}));
     max_[row] = -kLargestFloat;
     sum_[row] = 0;
+    uncentred_sum_[row] = 0;
   }
 
   /// weigh(weight_of) must apply weight_of to the tile's scores, and return their TileWeights.
@@ -49,10 +51,12 @@ class Softmax {
     const TileWeights tile = weigh([=](Floats score) FOVEAL_INLINE_LAMBDA {
       return exp2<Fit>((score - new_max) * unit_log2);
     });
-    const Floats old_sum = load(sum_) * exp2<FineExp2>((old_max - new_max) * unit_log2);
+    const Floats decay = exp2<FineExp2>((old_max - new_max) * unit_log2);
+    const Floats old_sum = load(sum_) * decay;
     const Floats new_sum = old_sum + tile.sum;
     store(max_, new_max);
     store(sum_, new_sum);
+    store(uncentred_sum_, load(uncentred_sum_) * decay + tile.uncentred_sum);
     // The sum is 0 until a key is seen, and at least 1 from then on.
     const Floats divisor = max(splat(0.5F), new_sum);
     return {old_sum / divisor, tile.unit / divisor};
@@ -60,6 +64,10 @@ class Softmax {
 
   [[nodiscard]] double unit(int row) const { return unit_[row]; }
   [[nodiscard]] bool saw_no_key(int row) const { return sum_[row] == 0; }
+
+  [[nodiscard]] float centred_share(int row) const {
+    return saw_no_key(row) ? 0 : (sum_[row] - uncentred_sum_[row]) / sum_[row];
+  }
 
   [[nodiscard]] SunkRow with_sink(int row, float sink) const {
     if (saw_no_key(row)) return {sink, sink <= kInfinity ? 0 : sink};  // Keeps NaN.
@@ -78,6 +86,7 @@ class Softmax {
  private:
   float max_[kLanes];
   float sum_[kLanes];
+  float uncentred_sum_[kLanes];
   float unit_log2_[kLanes];
   double unit_[kLanes];
 };

@@ -84,15 +84,37 @@ class ChannelStatistics {
   }
 
   /// Centres and scales dense[kLanes][width] in place.
-  void normalise(float* dense, const float* mean) const {
+  void normalise(float* dense, const float* mean, const float* uncentred = nullptr) const {
     for (int d = 0; d < width_; d += kLanes) {
       const Floats shift = load(mean + d) * splat(-0.5F);
       const Floats gain = load(gain_ + d);
       for (int i = 0; i < kLanes; ++i) {
         float* x = dense + i * width_ + d;
-        store(x, multiply_add(load(x), splat(0.5F), shift) * gain);
+        const bool centred = uncentred == nullptr || uncentred[i] == 0;
+        store(x, multiply_add(load(x), splat(0.5F), centred ? shift : zeros()) * gain);
       }
     }
+  }
+
+  /// As normalise(), but a token that is under half as long as it would be once centred, such as a
+  /// sink's value, is only scaled: centring would give it an error in scale with the mean. Sets
+  /// uncentred[kLanes] to 1 for those, and to 0 for the others.
+  void normalise_values(float* dense, float* uncentred) const {
+    Floats margins[kLanes];  // |x - mean|^2 - 4 |x|^2
+    for (Floats& margin : margins) margin = zeros();
+    for (int d = 0; d < width_; d += kLanes) {
+      const Floats gain = load(gain_ + d) * splat(0.5F);
+      const Floats mean = load(mean_ + d) * gain;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        const Floats x = load(dense + i * width_ + d) * gain;
+        margins[i] = multiply_add(multiply_add(x, splat(-3), mean), x + mean, margins[i]);
+      }
+    }
+    transpose(margins);
+    for (int i = 1; i < kLanes; ++i) margins[0] = margins[0] + margins[i];
+    store(uncentred, if_less(zeros(), margins[0], splat(1), zeros()));
+    normalise(dense, mean_, uncentred);
   }
 
  private:

@@ -7,7 +7,8 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-/// A packed tile of V: its scales, then a strip of steps along the keys for each kLanes channels.
+/// A packed tile of V: its scales, its marks, then a strip of steps along the keys for each kLanes
+/// channels.
 template <class Product>
 class ValueTile {
  public:
@@ -18,11 +19,15 @@ class ValueTile {
         strip_floats_((keys_ / Product::kGroup | 1) * kLanes) {}
 
   [[nodiscard]] int width() const { return width_; }
-  [[nodiscard]] int floats() const { return keys_ + width_ / kLanes * strip_floats_; }
+  [[nodiscard]] int floats() const { return header_floats() + width_ / kLanes * strip_floats_; }
+
+  /// Where the marks lie: one for each key, 1 if it is not centred. The float before them is their
+  /// sum.
+  [[nodiscard]] FOVEAL_INLINE int marks() const { return keys_ + kLanes; }
 
   /// Where a channel's first word lies.
   [[nodiscard]] FOVEAL_INLINE int offset(int channel) const {
-    return keys_ + channel / kLanes * strip_floats_ + channel % kLanes;
+    return header_floats() + channel / kLanes * strip_floats_ + channel % kLanes;
   }
 
   /// Stores word_of(terms, key) for the kLanes keys from `first_key` on, which `dense` holds.
@@ -39,6 +44,8 @@ class ValueTile {
   }
 
  private:
+  [[nodiscard]] FOVEAL_INLINE int header_floats() const { return marks() + keys_; }
+
   int width_, keys_, strip_floats_;
 };
 
@@ -83,7 +90,7 @@ class FloatValues {
   }
 
   /// Turns dense rows of weighted means into the caller's units.
-  void restore(float* /*dense*/, int /*count*/) const {}
+  void restore(float* /*dense*/, int /*count*/, const Softmax& /*softmax*/) const {}
 
  private:
   /// Returns the tile's largest magnitude.
@@ -142,9 +149,12 @@ class IntegerValues {
 
   void pack(const TokenLoader& values, int first, int count, float* dense, float* tile) const {
     const int width = layout_.width();
+    float* marks = tile + layout_.marks();
+    marks[-1] = 0;
     for (int key = 0; key < count; key += kLanes) {
       values.read(first + key, kLanes, dense);
-      statistics_.normalise(dense, statistics_.mean());
+      statistics_.normalise_values(dense, marks + key);
+      for (int i = key; i < smaller(count, key + kLanes); ++i) marks[-1] += marks[i];
       Floats peaks[kLanes];
       for (Floats& peak : peaks) peak = zeros();
       for (int d = 0; d < width; d += kLanes) {
@@ -171,6 +181,12 @@ class IntegerValues {
   template <class WeightOf>
   FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count,
                                   WeightOf weight_of) const {
+    Floats uncentred_sum = zeros();
+    const float* marks = tile + layout_.marks();
+    for (int key = 0; marks[-1] != 0 && key < count; ++key) {
+      if (marks[key] != 0) uncentred_sum = uncentred_sum + weight_of(load(scores, key));
+    }
+
     Floats sum = zeros();
     Floats peak = zeros();
     Floats heaviest = zeros();
@@ -204,16 +220,16 @@ class IntegerValues {
       }
       store(scores, word, Product::pack(terms));
     }
-    return {sum, step * splat(1 / Codes::kMaxValue)};
+    return {sum, step * splat(1 / Codes::kMaxValue), uncentred_sum};
   }
 
-  void restore(float* dense, int count) const {
-    for (int d = 0; d < layout_.width(); d += kLanes) {
-      const Floats unit = load(statistics_.magnitude() + d);
-      const Floats half_mean = load(statistics_.mean() + d) * splat(0.5F);
-      for (int i = 0; i < count; ++i) {
+  void restore(float* dense, int count, const Softmax& softmax) const {
+    for (int i = 0; i < count; ++i) {
+      const Floats half_share = splat(0.5F * softmax.centred_share(i));
+      for (int d = 0; d < layout_.width(); d += kLanes) {
         float* x = dense + i * layout_.width() + d;
-        store(x, multiply_add(load(x), unit, half_mean) * splat(2));
+        const Floats half_mean = load(statistics_.mean() + d) * half_share;
+        store(x, multiply_add(load(x), load(statistics_.magnitude() + d), half_mean) * splat(2));
       }
     }
   }
