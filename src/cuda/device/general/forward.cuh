@@ -70,8 +70,12 @@ class GeneralForward {
   static FOVEAL_DEVICE int patch_row() { return threadIdx.x / 16 * 4; }
   static FOVEAL_DEVICE int patch_column() { return threadIdx.x % 16 * 4; }
 
-  /// Q takes a small scale first, so that no product overflows before its score does.
-  FOVEAL_DEVICE float early_scale() const { return fminf(fabsf(params_.terms.scale), 1); }
+  /// Q takes a small scale's power of two first, so that no product overflows before its score
+  /// does.
+  FOVEAL_DEVICE float early_scale() const {
+    const float power = float_from_bits(bits_of(params_.terms.scale) & 0x7F800000);
+    return fminf(fmaxf(power, kSmallestNormal), 1);
+  }
 
   FOVEAL_DEVICE void start_rows() {
     if (threadIdx.x == 0) shared_.key_begin = params_.sequences.keys, shared_.key_end = 0;
@@ -83,8 +87,7 @@ class GeneralForward {
       Row row{.reach = {-1, 0, 0, 0}, .top = -kFloatMax};
       if (query < params_.sequences.queries) row.reach = params_.sequences.reach_of(batch_, query);
       if (const i64 sequence = row.reach.sequence; sequence >= 0) {
-        row.factor = copysignf(fmaxf(fabsf(terms.scale), 1), terms.scale) *
-                     terms.query_scale.of_head(sequence, head_, 1) *
+        row.factor = terms.scale / early_scale() * terms.query_scale.of_head(sequence, head_, 1) *
                      terms.key_scale.of_head(sequence, key_head_, 1);
         row.slope = terms.alibi_slopes.of_head(sequence, head_, 0);
         const float sink = terms.sinks.of_head(sequence, head_, -infinity());
@@ -143,7 +146,10 @@ class GeneralForward {
       read_tile<kSteps>(params_.key, key_head_, first_key, shared_.key_end, first, params_.dim,
                         [&](int key, int channel, float x) { keys[channel][key] = x; });
       __syncthreads();
-      multiply<kSteps>(products, queries, keys);
+      Patch part = {};  // Apart from the rest, so that long rows round less.
+      multiply<kSteps>(part, queries, keys);
+      FOVEAL_UNROLL
+      for (int i = 0; i < 16; ++i) products[i / 4][i % 4] += part[i / 4][i % 4];
       __syncthreads();
     }
     FOVEAL_UNROLL
@@ -209,7 +215,7 @@ class GeneralForward {
                        shared_.operands[key][channel] = x;
                        finite &= is_finite(x);
                      });
-    Patch sums = {};  // Apart from the output, so that long rows round less.
+    Patch sums = {};
     if (__syncthreads_and(finite)) {
       multiply<kTile>(sums, shared_.weights, shared_.operands);
     } else {

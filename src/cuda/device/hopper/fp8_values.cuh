@@ -66,10 +66,12 @@ class Fp8Values {
     float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
     if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | (tile % kStretchTiles == 0) |
         (tile == 1)) {
-      adapt({top(0), top(1)}, tile);
+      const bool moved = adapt({top(0), top(1)}, tile);
       ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) rises[row] = top(row) - mass_.references[row];
+      if (moved && (has_lone_peak(rises[0]) | has_lone_peak(rises[1])))
+        weigh_vanishing<Edge>(scores);
     }
     const auto levels = [&](int row) -> RowLevels {
       return {peaks[row], scores.scale[row], mass_.references[row], rises[row]};
@@ -180,14 +182,15 @@ class Fp8Values {
     return fabsf(rise + (kFaint - kHalfWidth)) > kHalfWidth;
   }
 
-  /// Flushes and moves the references, as far as this tile needs. The whole warp comes here.
-  FOVEAL_DEVICE void adapt(const float (&thread_tops)[2], int tile) {
+  /// Flushes and moves the references, as far as this tile needs, and says whether it did.
+  /// The whole warp comes here.
+  FOVEAL_DEVICE bool adapt(const float (&thread_tops)[2], int tile) {
     const float rises[2] = {thread_tops[0] - mass_.references[0],
                             thread_tops[1] - mass_.references[1]};
     const float faint = tile == 1 ? kFaintAfterFirst : kFaint;
     const bool flush = (tile > 0 & tile % kStretchTiles == 0) | any_quad(rises[0] < -faint) |
                        any_quad(rises[1] < -faint);
-    if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return;
+    if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return false;
 
     const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
     if (flush) {
@@ -214,6 +217,30 @@ class Fp8Values {
       uncentred_sum(0) *= factors[0];
       uncentred_sum(1) *= factors[1];
     }
+    return true;
+  }
+
+  /// Whether, in some row of the warp, three lanes have no key near the reference.
+  static FOVEAL_DEVICE bool has_lone_peak(float rise) {
+    constexpr float kFarBelow = -10;
+    return any_lane(quad_sum(rise < kFarBelow ? 1 : 0) == 3);
+  }
+
+  /// The keys in a dominant key's own tile may be too faint for any code. This adds their mass to
+  /// the sums, so that they at least count as keys with V's mean for a value.
+  template <bool Edge>
+  FOVEAL_DEVICE void weigh_vanishing(const Scores<int>& scores) {
+    float lost[2] = {};
+    FOVEAL_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) {
+      const int row = row_of(i);
+      const float rise =
+          fmaf(scores.to_float<Edge>(scores.raw[i]), scores.scale[row], -mass_.references[row]);
+      if (rise < Coder::kVanishing) lost[row] += ptx::exp2(rise);
+    }
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row)
+      mass_.sums[row] += quad_sum(lost[row]) * exp2f(Coder::kTopLog2);
   }
 
   /// Of the weights of the keys that are not centred.
