@@ -95,9 +95,9 @@ def test_bench_writes_a_table_json_and_a_plot(command, tmp_path):
 
 @pytest.mark.gpu
 def test_bench_says_why_foveal_cannot_run(command):
-    report = command(*QUICK_BENCH, "--dtype", "float32", "--peers", "sdpa-flash", "--json")
+    report = command(*QUICK_BENCH, "--shapes", "1,1,64,520", "--peers", "sdpa-flash", "--json")
     results = results_by("contender", report)
-    assert "float32" in results["fast"]["why_not"]
+    assert "head dim" in results["fast"]["why_not"]
     assert results["sdpa-flash"]["why_not"]
 
 

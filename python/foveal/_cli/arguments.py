@@ -10,6 +10,8 @@ import torch
 
 from foveal import FovealError
 
+_MAX_THREADS = 4096
+
 
 class CommandError(FovealError):
     """A command cannot do what it was asked. Shown without a traceback."""
@@ -46,6 +48,10 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 def set_up_device(options: argparse.Namespace) -> str:
     if options.threads:
+        if options.threads > _MAX_THREADS:
+            raise CommandError(
+                f"--threads is {options.threads}, but may be {_MAX_THREADS} at most."
+            )
         torch.set_num_threads(options.threads)
     if options.device == "cuda" and not torch.cuda.is_available():
         raise CommandError("PyTorch sees no GPU. Run `foveal info`, or pass --device cpu.")

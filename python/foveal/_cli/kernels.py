@@ -14,7 +14,7 @@ PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
 def _refusal(explanation: foveal.Explanation, device: torch.device) -> foveal.UnsupportedError:
     reasons = dict.fromkeys(
         reason
-        for name, reason in explanation.reasons.items()
+        for name, reason in reversed(list(explanation.reasons.items()))  # The most general first.
         if name.startswith("cpu_") == (device.type == "cpu") and "too coarse" not in reason
     )
     return foveal.UnsupportedError("; ".join(reasons))

@@ -9,7 +9,9 @@ import torch
 
 from foveal import _yardstick
 from foveal._cli import meters
+from foveal._cli.arguments import CommandError
 from foveal._cli.contenders import CannotRunError, Contender
+from foveal._cli.output import first_line
 from foveal._cli.shapes import Shape
 
 _SAMPLED_ROWS = 128
@@ -42,7 +44,10 @@ def measure(
     dtype: torch.dtype,
     sustained: bool,
 ) -> Iterator[Measurement]:
-    q, k, v = shape.inputs(device, dtype)
+    try:
+        q, k, v = shape.inputs(device, dtype)
+    except RuntimeError as error:  # What PyTorch raises for any size that it cannot allocate.
+        raise CommandError(f"the inputs of {shape.name} do not fit: {first_line(error)}") from error
     rows = _sampled_rows(shape.queries).to(device)
     expected, _ = _yardstick.reference(q, k, v, causal=shape.causal, rows=rows)
     for name, contender in contenders.items():
