@@ -8,7 +8,7 @@ from foveal._yardstick import error_percent, inputs, reference
 from support.accuracy import assert_same
 from support.kernels import HEAD_DIMS, random_inputs
 
-pytestmark = [pytest.mark.gpu, pytest.mark.kernels(device="cuda")]
+pytestmark = [pytest.mark.gpu, pytest.mark.kernels(family="hopper")]
 
 NORMAL_BUDGET = {"exact": 0.25, "balanced": 1.4, "fast": 4.0}
 

@@ -17,11 +17,16 @@ struct BlockCost {
 };
 
 BlockCost block_cost(Precision kernel, const AttentionProblem& problem) {
-  const bool wide = std::max(problem.query.dim(), problem.value.dim()) > 64;
-  if (kernel == Precision::exact) return wide ? BlockCost{2.05, 3.5} : BlockCost{1.58, 2.2};
-  if (kernel == Precision::balanced) return wide ? BlockCost{1.8, 4.7} : BlockCost{1.7, 3};
-  if (problem.with_lse) return wide ? BlockCost{1.6, 5.8} : BlockCost{1.35, 3.5};
-  return wide ? BlockCost{1.3, 5.2} : BlockCost{1.0, 3.2};
+  using ByWidth = std::array<BlockCost, 3>;  // Head dims up to 64, 96 and 128.
+  constexpr ByWidth kExact{{{1.5, 2.2}, {1.85, 3}, {2.05, 3.5}}};
+  constexpr ByWidth kBalanced{{{1.7, 3}, {1.9, 4}, {1.9, 4.7}}};
+  constexpr ByWidth kFast{{{1.0, 3.2}, {1.15, 4.5}, {1.35, 5.2}}};
+  constexpr ByWidth kFastWithLse{{{1.35, 3.5}, {1.55, 5}, {1.7, 5.8}}};
+  const auto dim = static_cast<int>(std::max(problem.query.dim(), problem.value.dim()));
+  const size_t width = padded_value_dim(dim) / 32 - 2;
+  if (kernel == Precision::exact) return kExact.at(width);
+  if (kernel == Precision::balanced) return kBalanced.at(width);
+  return (problem.with_lse ? kFastWithLse : kFast).at(width);
 }
 
 double preparation_microseconds(Precision kernel, const AttentionProblem& problem, int keys) {
