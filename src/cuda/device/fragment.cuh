@@ -85,12 +85,12 @@ struct Scores {
     return score;
   }
 
+  static FOVEAL_DEVICE void hide(int& score) { score = kHiddenInteger; }
+  static FOVEAL_DEVICE void hide(float& score) { score = -infinity(); }
+
  private:
   /// Far below any product of INT8 rows, yet safe to subtract one from.
   static constexpr int kHiddenInteger = -(1 << 30);
-
-  static FOVEAL_DEVICE void hide(int& score) { score = kHiddenInteger; }
-  static FOVEAL_DEVICE void hide(float& score) { score = -infinity(); }
 };
 
 }  // namespace foveal::cuda

@@ -26,8 +26,6 @@ class DirectCoder {
  public:
   static constexpr float kTopLog2 = 6.807355F;  // log2(112), the value of kTopCode.
   static constexpr float kHeadroom = 1.9F;      // 16 codes more is 126, and 127 is NaN.
-  /// Weights are lost below this: code 0 begins at -13.7, and the few above it are too small.
-  static constexpr float kVanishing = -13.25F;
 
   FOVEAL_DEVICE explicit DirectCoder(const RowLevels& row) : slope_(8 * row.scale) {
     // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
@@ -66,7 +64,6 @@ class NearestCoder {
  public:
   static constexpr float kTopLog2 = 7;
   static constexpr float kHeadroom = 1.8F;  // Up to 448.
-  static constexpr float kVanishing = -17;
 
   FOVEAL_DEVICE explicit NearestCoder(const RowLevels& row)
       : scale_(row.scale), offset_(kTopLog2 - row.reference) {}

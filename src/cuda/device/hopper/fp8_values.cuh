@@ -56,7 +56,7 @@ class Fp8Values {
 
   /// Makes room for the tile's largest scores.
   template <bool Edge>
-  FOVEAL_DEVICE Observed observe(const Scores<int>& scores, int tile) {
+  FOVEAL_DEVICE Observed observe(Scores<int> scores, int tile) {
     int peaks[2] = {scores.peak(0), scores.peak(1)};
     // Not fused with the subtraction, so that a reference cancels its own score however large; and
     // rounded down, so that a coder which does fuse the two cannot lose that score's weight.
@@ -226,17 +226,22 @@ class Fp8Values {
     return any_lane(quad_sum(rise < kFarBelow ? 1 : 0) == 3);
   }
 
-  /// The keys in a dominant key's own tile may be too faint for any code. This adds their mass to
-  /// the sums, so that they at least count as keys with V's mean for a value.
+  /// Beside a dominant key, the faint keys of its tile have no code, or one that the accumulator
+  /// truncates away. This adds their mass to the sums, so that they count with V's mean for a
+  /// value.
   template <bool Edge>
-  FOVEAL_DEVICE void weigh_vanishing(const Scores<int>& scores) {
+  FOVEAL_DEVICE void weigh_vanishing(Scores<int>& scores) {
+    constexpr float kVanishing = -13.25F;
     float lost[2] = {};
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
       const int row = row_of(i);
       const float rise =
           fmaf(scores.to_float<Edge>(scores.raw[i]), scores.scale[row], -mass_.references[row]);
-      if (rise < Coder::kVanishing) lost[row] += ptx::exp2(rise);
+      if (!(rise < kVanishing)) continue;
+      lost[row] += ptx::exp2(rise);
+      // NearestCoder reaches lower, and the keys before the dominant one would count twice.
+      if constexpr (Config.unbiased_sums) scores.hide(scores.raw[i]);
     }
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row)
