@@ -20,8 +20,8 @@ BlockCost block_cost(Precision kernel, const AttentionProblem& problem) {
   using ByWidth = std::array<BlockCost, 3>;  // Head dims up to 64, 96 and 128.
   constexpr ByWidth kExact{{{1.5, 2.2}, {1.85, 3}, {2.05, 3.5}}};
   constexpr ByWidth kBalanced{{{1.7, 3}, {1.9, 4}, {1.9, 4.7}}};
-  constexpr ByWidth kFast{{{1.0, 3.2}, {1.15, 4.5}, {1.35, 5.2}}};
-  constexpr ByWidth kFastWithLse{{{1.35, 3.5}, {1.55, 5}, {1.7, 5.8}}};
+  constexpr ByWidth kFast{{{1.03, 3.7}, {1.18, 5.2}, {1.38, 6}}};
+  constexpr ByWidth kFastWithLse{{{1.4, 4}, {1.65, 5.7}, {1.8, 6.5}}};
   const auto dim = static_cast<int>(std::max(problem.query.dim(), problem.value.dim()));
   const size_t width = padded_value_dim(dim) / 32 - 2;
   if (kernel == Precision::exact) return kExact.at(width);

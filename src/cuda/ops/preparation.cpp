@@ -25,9 +25,13 @@ int spans_of(const AttentionProblem& problem) {
 }  // namespace
 
 Program program_of(const PrepareConfig& config, const std::string& target) {
-  const auto entry = [](const char* name) {
-    return concat("extern \"C\" __global__ void __launch_bounds__(kPrepareThreads, 3)\nfoveal_",
-                  name, "(const __grid_constant__ PrepareParams params) { ", name,
+  // Padding takes a few registers more than three blocks on a multiprocessor leave.
+  const bool padded = std::min(config.key_dim, config.value_dim) < config.tile_dim;
+  const int resident_blocks = padded && config.tile_dim == 128 ? 2 : 3;
+  const auto entry = [&](const char* name) {
+    return concat("extern \"C\" __global__ void __launch_bounds__(kPrepareThreads, ",
+                  resident_blocks, ")\nfoveal_", name,
+                  "(const __grid_constant__ PrepareParams params) { ", name,
                   "<kConfig>(params); }\n");
   };
   return {
