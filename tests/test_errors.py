@@ -87,6 +87,8 @@ def test_a_head_dim_that_no_gpu_kernel_takes():
         ("causal", "lower", "causal is 'lower'", '"top_left" or "bottom_right"'),
         ("causal", True, "ambiguous for 8 queries and 16 keys", 'causal="bottom_right"'),
         ("scale", "1", "scale is '1'", "Pass a number"),
+        ("scale", True, "scale is True", "Pass a number"),
+        ("return_lse", "no", "return_lse is 'no'", "True or False"),
         ("scale", math.nan, "must be finite", "Leave it unset"),
         ("scale", 1e39, "fit float32", "Leave it unset"),
         ("scale", torch.tensor(0.5), "scale is a tensor", "float(scale)"),
@@ -102,6 +104,12 @@ def test_meaningless_options(call, option, value, cause, way_out):
 def test_an_unknown_keyword_is_not_dropped(call, keyword):
     with refusal(TypeError, keyword):
         call(**arguments(), **{keyword: True})
+
+
+def test_values_with_no_channels(call):
+    given = arguments()
+    with refusal(foveal.InvalidArgumentError, "v needs a head dim above 0"):
+        call(**given | {"v": given["v"][..., :0]}, return_lse=True)
 
 
 def test_an_expanded_out(call):

@@ -151,7 +151,8 @@ void validate_features(const AttentionProblem& problem) {
   check_mask_and_bias(problem);
   check_head_tables(problem);
   using Limits = std::numeric_limits<float>;
-  if (const auto cap = problem.softcap; cap && !(*cap >= Limits::min() && *cap <= Limits::max())) {
+  if (const auto cap = problem.softcap;
+      cap && (std::isnan(*cap) || *cap < Limits::min() || *cap > Limits::max())) {
     kCheck.reject("softcap is ", *cap, ". Pass a positive number that fits float32, or None.");
   }
 }

@@ -42,17 +42,21 @@ def _check_hub(name: str) -> None:
         raise OfflineError(f"cannot fetch {name} ({first_line(error)})") from error
 
 
-def _load(name: str, local_files_only: bool) -> tuple[Any, Any]:
+def _load(name: str, tokens: int, local_files_only: bool) -> tuple[Any, list[int]]:
+    """The model, and that many tokens of the text. The count is checked before any weights load."""
     import transformers
 
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=local_files_only)
+    text = tokenizer(_text(), verbose=False).input_ids
+    if not 2 <= tokens <= len(text):
+        raise CommandError(f"--tokens is {tokens}, but must be from 2 to {len(text)}.")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name,
         dtype=torch.float32,
         attn_implementation=_ATTENTION_NAME,
         local_files_only=local_files_only,
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=local_files_only)
-    return model, tokenizer
+    return model, text[:tokens]
 
 
 class LanguageModel:
@@ -63,16 +67,13 @@ class LanguageModel:
 
         transformers.AttentionInterface.register(_ATTENTION_NAME, self._attend)
         try:
-            model, tokenizer = _load(name, local_files_only=True)
+            model, text = _load(name, tokens, local_files_only=True)
         except OSError:
             _check_hub(name)
             note(f"Downloading {name}.")
-            model, tokenizer = _load(name, local_files_only=False)
-        text = torch.tensor(tokenizer(_text(), verbose=False).input_ids, device=device)
-        if not 2 <= tokens <= len(text):
-            raise CommandError(f"--tokens is {tokens}, but must be from 2 to {len(text)}.")
+            model, text = _load(name, tokens, local_files_only=False)
         self._model = model.to(device).eval()
-        self._windows = text[None, :tokens].split(WINDOW_TOKENS, dim=1)
+        self._windows = torch.tensor([text], device=device).split(WINDOW_TOKENS, dim=1)
         self._precision: Precision | None = None
         self._seen: list[Layer] = []
 
