@@ -66,6 +66,25 @@ ScoreTerms score_terms_of(const AttentionProblem& problem,
           .value_scale = view_if_any(extras.value_scale, addresses.value_scale)};
 }
 
+MaskSummary summary_of(const TensorDesc& mask, std::array<int64_t, 2> block) {
+  const auto extent = [&](size_t axis) {
+    return stride_bytes(mask, axis) == 0 ? 1 : static_cast<int>(mask.shape.at(axis));
+  };
+  const auto tiles = [&](int64_t elements, int64_t block_size, int64_t tile_size) {
+    const int64_t tokens = smaller(elements * block_size, int64_t{1} << 30);
+    return elements == 1 ? 1 : static_cast<int>(ceil_div(tokens, tile_size));
+  };
+  return {.batches = extent(0),
+          .heads = extent(1),
+          .rows = extent(2),
+          .columns = extent(3),
+          .block_queries = Divisor(static_cast<int>(block[0])),
+          .block_keys = Divisor(static_cast<int>(block[1])),
+          .query_tiles = tiles(extent(2), block[0], MaskSummary::kTileQueries),
+          .key_tiles = tiles(extent(3), block[1], MaskSummary::kTileKeys),
+          .with_bits = mask.dtype == DType::boolean && mask.device.kind == DeviceKind::cuda};
+}
+
 std::optional<std::string> first_feature(const AttentionProblem& problem) {
   for (const Extra& extra : kExtras) {
     if (problem.extras.*extra.tensor) return extra.name;

@@ -4,7 +4,9 @@
 
 namespace foveal::cuda {
 
-std::string spelling_of(DType dtype) { return concat("foveal::DType::", name_of(dtype)); }
+std::string spelling_of(DType dtype) {
+  return concat("foveal::DType::", dtype == DType::boolean ? "boolean" : name_of(dtype));
+}
 
 Refusal why_unaligned(const char* name, const TensorDesc& tensor) {
   if (tensor.empty()) return std::nullopt;

@@ -1,0 +1,39 @@
+// A bit for each key of a tile, in the order in which tensor cores deal the keys out to threads.
+#pragma once
+
+#include "common/portability.hpp"
+
+namespace foveal {
+
+/// Word w has the keys 2w and 2w + 1 of every eight, in rising order.
+struct alignas(16) KeyBits {
+  static constexpr int kKeys = 128;
+  static constexpr int kWords = 4;
+  static constexpr u32 kAll = 0xFFFFFFFF;
+
+  u32 words[kWords];
+
+  static FOVEAL_INLINE constexpr int key_at(int word, int bit) {
+    return bit / 2 * 8 + 2 * word + bit % 2;
+  }
+  static FOVEAL_INLINE constexpr int word_of(int key) { return key % 8 / 2; }
+  static FOVEAL_INLINE constexpr int bit_of(int key) { return key / 8 * 2 + key % 2; }
+
+  /// One word of the keys before `end`, which may lie outside the tile.
+  static FOVEAL_INLINE constexpr u32 word_below(int word, int end) {
+    const auto keys = u32(larger(0, smaller(end - 2 * word, kKeys)));
+    return u32((u64(1) << (keys / 8 * 2 + smaller(keys % 8, 2U))) - 1);
+  }
+  static FOVEAL_INLINE constexpr u32 word_between(int word, int begin, int end) {
+    return word_below(word, end) & ~word_below(word, begin);
+  }
+
+  [[nodiscard]] FOVEAL_INLINE constexpr bool any() const {
+    return (words[0] | words[1] | words[2] | words[3]) != 0;
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool all() const {
+    return (words[0] & words[1] & words[2] & words[3]) == kAll;
+  }
+};
+
+}  // namespace foveal

@@ -1,0 +1,38 @@
+#include "cuda/ops/mask_summary.hpp"
+
+#include <algorithm>
+
+#include "cuda/device/survey/params.hpp"
+#include "cuda/ops/launch_support.hpp"
+#include "cuda/runtime/device.hpp"
+
+namespace foveal::cuda {
+
+Program mask_summary_program(DType mask, int sm) {
+  const auto entry = [&](const char* name) {
+    return concat("extern \"C\" __global__ void __launch_bounds__(kSurveyThreads)\nfoveal_", name,
+                  "(const __grid_constant__ SummaryParams params) { ", name, "<", spelling_of(mask),
+                  ">(params); }\n");
+  };
+  return {concat("#include \"cuda/device/survey/summarize_mask.cuh\"\n"
+                 "using namespace foveal::cuda;\n",
+                 entry("summarize_by_thread"), entry("summarize_by_warp")),
+          concat("sm_", sm)};
+}
+
+MaskSummarizer::MaskSummarizer(DType mask, int device_index)
+    : by_thread_(mask_summary_program(mask, device_info(device_index).sm),
+                 "foveal_summarize_by_thread", device_index, kSurveyThreads),
+      by_warp_(mask_summary_program(mask, device_info(device_index).sm), "foveal_summarize_by_warp",
+               device_index, kSurveyThreads) {}
+
+void MaskSummarizer::launch(const MaskSummary& summary, const ElementView& mask,
+                            void* stream) const {
+  const bool few_columns = summary.columns == 1 || summary.block_keys.value() >= 16;
+  const i64 blocks = ceil_div<i64>(summary.tiles() * (few_columns ? 1 : 32), kSurveyThreads);
+  (few_columns ? by_thread_ : by_warp_)
+      .launch(static_cast<unsigned>(std::min<i64>(blocks, 1 << 20)), SummaryParams{summary, mask},
+              stream);
+}
+
+}  // namespace foveal::cuda
