@@ -1,6 +1,5 @@
 """Fixtures that spread a test over kernels and devices, and keep the suite apart from the user."""
 
-import dataclasses
 import fcntl
 import os
 import tempfile
@@ -35,7 +34,7 @@ def _is_meaningful(item):
     kernel = parameters.get("kernel")
     if kernel not in KERNELS:
         return True
-    if kernel.family == "hopper" and parameters.get("dtype") is torch.float32:
+    if not kernel.takes(*(parameters.get(name) for name in ("dtype", "dim", "value_dim"))):
         return False
     return all(
         getattr(kernel, attribute) in ([wanted] if isinstance(wanted, str) else wanted)
@@ -64,8 +63,6 @@ def kernel(request):
     """Every kernel in turn. `@pytest.mark.kernels(precision=..., device=...)` narrows the list."""
     if reason := request.param.why_absent():
         pytest.skip(reason)
-    if request.param.family == "hopper" and request.node.get_closest_marker("hopper_may_refuse"):
-        return dataclasses.replace(request.param, may_refuse=True)
     return request.param
 
 

@@ -52,8 +52,8 @@ def test_a_late_dominant_key_rescales_what_was_set_aside(kernel, position):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda x: x.float(), "float16 or bfloat16"),
-        (lambda x: x.new_zeros(2, 2, 9, 136), "up to 128, not 136"),
+        (lambda x: x.float(), "float16, bfloat16 or FP8"),
+        (lambda x: x.new_zeros(2, 2, 9, 264), "up to 256, not 264"),
         (lambda x: x[..., ::2], "last stride is 2"),
         (lambda x: x[..., 1:65], "multiple of 2 bytes"),
         (lambda x: x.new_zeros(2, 2, 9, 68)[..., :64], "steps by 1224 bytes"),

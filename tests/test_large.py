@@ -41,7 +41,6 @@ def test_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
             assert_accurate(*sample, k[:, head], v[:, head], kernel.precision)
 
 
-@pytest.mark.hopper_may_refuse
 @pytest.mark.kernels(device="cuda")
 def test_a_dense_mask_past_2_to_the_32_elements(kernel):
     tokens, rows = 65537, 256

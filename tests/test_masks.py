@@ -16,8 +16,6 @@ from support.features import (
 from support.kernels import DTYPES, HEAD_DIMS
 from support.layouts import dim_first, every_other_element, misaligned, tokens_first
 
-pytestmark = pytest.mark.hopper_may_refuse
-
 SCORES = BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 280
 
 

@@ -9,8 +9,6 @@ from support.accuracy import assert_same
 from support.features import additive, integers, normal, random_mask, slopes
 from support.kernels import DTYPES, HEAD_DIMS
 
-pytestmark = pytest.mark.hopper_may_refuse
-
 SCORES = BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 280
 
 

@@ -19,8 +19,6 @@ from support.kernels import HEAD_DIMS, random_inputs
 from support.layouts import amid_nan, every_other_element, framed
 from support.refusals import refusal
 
-pytestmark = pytest.mark.hopper_may_refuse
-
 QUERY_LENGTHS = [130, 0, 1, 64, 7, 200]
 KEY_LENGTHS = [70, 9, 300, 64, 0, 257]
 LINES = {
@@ -156,7 +154,6 @@ def test_a_graph_replays_on_new_lengths_and_masks(kernel):
     inputs, cu_seqlens = packed(kernel)
     mask = random_mask("cuda", sum(QUERY_LENGTHS), sum(KEY_LENGTHS))
     options = {"cu_seqlens": cu_seqlens, "mask": mask, "causal": "bottom_right"}
-    kernel(*inputs, **options)  # A refusal must not skip the test in the middle of a capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = kernel(*inputs, return_lse=True, **options)

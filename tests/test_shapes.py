@@ -122,7 +122,6 @@ def test_keys_that_no_query_sees_are_not_read(kernel, queries):
     assert_same(kernel(q, k, v, causal="top_left", return_lse=True), expected)
 
 
-@pytest.mark.hopper_may_refuse
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
     [(dim, dim) for dim in (40, 72, 80, 96, 160, 256, 384, 512)]

@@ -7,8 +7,6 @@ from support.accuracy import assert_same
 from support.features import normal, offsets
 from support.kernels import DTYPES, FP8_DTYPES, HEAD_DIMS
 
-pytestmark = pytest.mark.hopper_may_refuse
-
 
 def scales(device, query_shape, key_shape):
     shapes = {"q_scale": query_shape, "k_scale": key_shape, "v_scale": key_shape}

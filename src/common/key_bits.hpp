@@ -16,8 +16,10 @@ struct alignas(16) KeyBits {
   static FOVEAL_INLINE constexpr int key_at(int word, int bit) {
     return bit / 2 * 8 + 2 * word + bit % 2;
   }
-  static FOVEAL_INLINE constexpr int word_of(int key) { return key % 8 / 2; }
-  static FOVEAL_INLINE constexpr int bit_of(int key) { return key / 8 * 2 + key % 2; }
+  static FOVEAL_INLINE constexpr int word_of(int key) { return int(u32(key) % 8 / 2); }
+  static FOVEAL_INLINE constexpr int bit_of(int key) {
+    return int(u32(key) / 8 * 2 + u32(key) % 2);
+  }
 
   /// One word of the keys before `end`, which may lie outside the tile.
   static FOVEAL_INLINE constexpr u32 word_below(int word, int end) {
@@ -28,6 +30,9 @@ struct alignas(16) KeyBits {
     return word_below(word, end) & ~word_below(word, begin);
   }
 
+  [[nodiscard]] FOVEAL_INLINE constexpr bool has(int key) const {
+    return (words[word_of(key)] >> bit_of(key) & 1) != 0;
+  }
   [[nodiscard]] FOVEAL_INLINE constexpr bool any() const {
     return (words[0] | words[1] | words[2] | words[3]) != 0;
   }

@@ -60,6 +60,12 @@ struct Sequences {
       first_key = clamped(key_offsets.integer(index), 0, keys);
       end_key = clamped(key_offsets.integer(index + 1), first_key, keys);
     }
+    return between(index, first_query, end_query, first_key, end_key);
+  }
+
+  /// The sequence, given the tokens that it lies in.
+  [[nodiscard]] FOVEAL_INLINE Sequence between(i64 index, int first_query, int end_query,
+                                               int first_key, int end_key) const {
     int key_count = end_key - first_key;
     if (key_lengths.present) key_count = clamped(key_lengths.integer(index), 0, key_count);
     Sequence sequence = of_lengths(end_query - first_query, key_count);

@@ -1,6 +1,5 @@
 #include "core/features.hpp"
 
-#include "core/extras.hpp"
 #include "core/problem.hpp"
 
 namespace foveal {
@@ -83,16 +82,6 @@ MaskSummary summary_of(const TensorDesc& mask, std::array<int64_t, 2> block) {
           .query_tiles = tiles(extent(2), block[0], MaskSummary::kTileQueries),
           .key_tiles = tiles(extent(3), block[1], MaskSummary::kTileKeys),
           .with_bits = mask.dtype == DType::boolean && mask.device.kind == DeviceKind::cuda};
-}
-
-std::optional<std::string> first_feature(const AttentionProblem& problem) {
-  for (const Extra& extra : kExtras) {
-    if (problem.extras.*extra.tensor) return extra.name;
-  }
-  if (problem.softcap) return "softcap";
-  if (is_float8(problem.query.dtype)) return "FP8 inputs";
-  if (problem.output.dtype != problem.query.dtype) return "an output of another type";
-  return std::nullopt;
 }
 
 }  // namespace foveal

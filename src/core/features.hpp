@@ -23,8 +23,4 @@ namespace foveal {
 /// The layout, without an address, of the summary of a mask that is not empty.
 [[nodiscard]] MaskSummary summary_of(const TensorDesc& mask, std::array<int64_t, 2> block);
 
-/// The first option in use that a kernel cannot honour by whole_sequence() and scale_of() alone,
-/// worded to follow "has no support for".
-[[nodiscard]] std::optional<std::string> first_feature(const AttentionProblem& problem);
-
 }  // namespace foveal

@@ -19,6 +19,18 @@ class WorkspaceLayout {
     return offset;
   }
 
+  template <class T>
+  struct Part {
+    size_t offset = 0;
+
+    [[nodiscard]] T* in(void* workspace) const { return at<T>(workspace, offset); }
+  };
+
+  template <class T>
+  Part<T> reserve_for(size_t count) {
+    return {reserve(count * sizeof(T))};
+  }
+
   /// With room to align the start.
   [[nodiscard]] size_t bytes() const {
     return used_bytes_ == 0 ? 0 : used_bytes_ + kAlignmentBytes;

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import pytest
 import torch
 
 import foveal
@@ -47,8 +46,6 @@ def why_no_gpu():
 class Kernel:
     family: str
     precision: str
-    may_refuse: bool = False
-    """Whether a call that it refuses skips the test, rather than fails it."""
 
     @property
     def name(self):
@@ -67,6 +64,11 @@ class Kernel:
         """Whether asking for the log-sum-exp makes it round its weights another way."""
         return self.name == "hopper_fast"
 
+    def takes(self, dtype, *dims):
+        """Whether it is meant to run this type and these head dims. Any may be None."""
+        tuned = all(dim % 8 == 0 and dim <= 256 for dim in dims if dim is not None)
+        return self.family != "hopper" or (tuned and dtype is not torch.float32)
+
     def why_absent(self):
         if self.device == "cuda":
             return why_no_gpu()
@@ -79,8 +81,6 @@ class Kernel:
     def __call__(self, q, k, v, **options):
         """`foveal.attention`, after making sure that it is this kernel that runs."""
         explanation = foveal.explain(q, k, v, **self.forcing, **options)
-        if self.may_refuse and explanation.kernel is None:
-            pytest.skip(f"{self.name} {explanation.reasons[self.name]}")
         assert explanation.kernel == self.name, explanation.reasons[self.name]
         assert explanation.precision == self.precision
         return foveal.attention(q, k, v, **self.forcing, **options)

@@ -2,7 +2,6 @@
 // 2 * (lane % 4). The four lanes that share the rows are a quad.
 #pragma once
 
-#include "common/mask.hpp"
 #include "cuda/device/base.cuh"
 #include "cuda/device/operands.hpp"
 #include "cuda/device/ptx/thread.cuh"
@@ -14,6 +13,10 @@ FOVEAL_DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
 /// Element i's column, less first_column().
 FOVEAL_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 FOVEAL_DEVICE int first_column() { return 2 * (lane_index() % 4); }
+
+/// Which of its columns of a tile a thread's two rows see: its word of each row's KeyBits.
+using Visible = Vector<u32, 2>;
+FOVEAL_DEVICE constexpr int element_at(int row, int bit) { return bit / 2 * 4 + 2 * row + bit % 2; }
 
 template <class Combine>
 FOVEAL_DEVICE float quad_reduce(float x, Combine combine) {
@@ -49,17 +52,13 @@ struct Scores {
   Raw raw[kCount];
   float scale[2];  ///< Positive. With INT8 operands it differs between the lanes of a quad.
 
-  /// Hides the keys that the mask hides from `query` and from the row below. It counts keys from
-  /// the start of the tile.
-  template <bool Sliding>
-  FOVEAL_DEVICE void apply(const Mask& mask, int query) {
-    const int first = first_column();
-    const int begins[2] = {mask.key_begin(query) - first, mask.key_begin(query + 8) - first};
-    const int ends[2] = {mask.key_end(query) - first, mask.key_end(query + 8) - first};
+  FOVEAL_DEVICE void keep(const Visible& visible) {
     FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const int column = column_of(i);
-      if (column >= ends[row_of(i)] || (Sliding && column < begins[row_of(i)])) hide(raw[i]);
+    for (int row = 0; row < 2; ++row) {
+      FOVEAL_UNROLL
+      for (int bit = 0; bit < 32; ++bit) {
+        if ((visible[row] >> bit & 1) == 0) hide(raw[element_at(row, bit)]);
+      }
     }
   }
 

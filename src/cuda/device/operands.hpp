@@ -2,11 +2,13 @@
 #pragma once
 
 #include "common/divisor.hpp"
+#include "common/key_bits.hpp"
 #include "foveal/dtype.hpp"
 
 namespace foveal::cuda {
 
-/// A caller's [batch, heads, tokens, dim] tensor. Its rows are contiguous and 16-byte aligned.
+/// A caller's [batch, heads, tokens, dim] tensor. Its rows are contiguous, and aligned for
+/// loads of eight channels.
 struct TensorView {
   u8* data;
   Divisor heads;
@@ -20,7 +22,26 @@ struct TensorView {
   }
 };
 
-inline constexpr int kTileKeys = 128;
+FOVEAL_INLINE constexpr int bytes_of(DType floating) {
+  if (floating == DType::float32) return 4;
+  return floating == DType::float16 || floating == DType::bfloat16 ? 2 : 1;
+}
+
+/// The 16-bit type that holds an input exactly.
+FOVEAL_INLINE constexpr DType wide_type(DType input) {
+  return input == DType::bfloat16 ? input : DType::float16;
+}
+
+/// The channels of an 8-bit operand and of its statistics. Narrower heads are padded with zeros.
+FOVEAL_INLINE constexpr int tile_dim_of(int key_dim, int value_dim) {
+  const int dim = larger(key_dim, value_dim);
+  return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
+}
+
+/// The copy engine swizzles rows of at most 128 bytes, so wider tiles lie in panels of that width.
+inline constexpr int kPanelRowBytes = 128;
+
+inline constexpr int kTileKeys = KeyBits::kKeys;
 
 /// The keys j of a tile with equal j % 8 / 2 share a scale: they are the ones that meet in one
 /// thread of a tensor-core product, which therefore needs a single scale per tile.
@@ -35,9 +56,18 @@ FOVEAL_INLINE constexpr int swizzled(int row, int byte) {
   return int(offset ^ (offset / 128 % (RowBytes / 16) * 16));
 }
 
-/// K as INT8: code * scale is k - mean, Mixed. Heads are counted through the whole batch.
+/// The same for a tile of `Rows` rows of any width, in panels if it is wide.
+template <int Rows, int RowBytes>
+FOVEAL_INLINE constexpr int paneled(int row, int byte) {
+  constexpr u32 kWidth = smaller(RowBytes, kPanelRowBytes);
+  if constexpr (RowBytes == kWidth) return swizzled<kWidth>(row, byte);
+  return int(byte / kWidth * (Rows * kWidth)) + swizzled<kWidth>(row, int(byte % kWidth));
+}
+
+/// K as INT8: code * scale is k - mean, Mixed. Every sequence has its own heads and tiles, in the
+/// order of the SequenceTable.
 struct QuantizedKeys {
-  u8* codes;      ///< [head][tile][key][dim]; each tile is swizzled, so a flat copy loads it.
+  u8* codes;      ///< [head][tile][key][dim]; each tile is paneled(), so a flat copy loads it.
   float* scales;  ///< [head][tile][kKeyScalesPerTile]
   float* means;   ///< [head][dim]
 };

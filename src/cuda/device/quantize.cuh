@@ -19,6 +19,24 @@ struct Channels {
   }
 };
 
+/// FP8 is widened on the way, without error.
+template <DType Input, int Count>
+FOVEAL_DEVICE Channels<wide_type(Input), Count> load_channels(const u8* address) {
+  Channels<wide_type(Input), Count> channels;
+  if constexpr (bytes_of(Input) == 2) {
+    channels = load<decltype(channels)>(address);
+  } else {
+    const auto codes = load<Vector<u32, Count / 4>>(address);
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count / 2; ++i) {
+      const auto two = u16(codes[i / 2] >> i % 2 * 16);
+      channels.pairs[i] =
+          Input == DType::float8_e4m3fn ? ptx::unpack_e4m3(two) : ptx::unpack_e5m2(two);
+    }
+  }
+  return channels;
+}
+
 /// value = code * step, and code = value * inverse.
 struct Quantum {
   float step;

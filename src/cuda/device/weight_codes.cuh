@@ -1,4 +1,4 @@
-// Two ways from a row's integer scores to the E4M3 bytes of its softmax weights. A coder is made
+// Two ways from a row's scores to the E4M3 bytes of its softmax weights. A coder is made
 // for each row and tile; its call packs four weights, the first in the low byte.
 #pragma once
 
@@ -8,8 +8,9 @@
 namespace foveal::cuda {
 
 /// A thread's view of one row in one tile. All but `peak` are in units of log2.
+template <class Raw>
 struct RowLevels {
-  int peak;         ///< The largest raw score.
+  Raw peak;         ///< The largest raw score.
   float scale;      ///< Of one raw unit.
   float reference;  ///< The score that gets the weight 2^kTopLog2.
   float rise;       ///< Of the peak above the reference; at most kHeadroom.
@@ -27,7 +28,7 @@ class DirectCoder {
   static constexpr float kTopLog2 = 6.807355F;  // log2(112), the value of kTopCode.
   static constexpr float kHeadroom = 1.9F;      // 16 codes more is 126, and 127 is NaN.
 
-  FOVEAL_DEVICE explicit DirectCoder(const RowLevels& row) : slope_(8 * row.scale) {
+  FOVEAL_DEVICE explicit DirectCoder(const RowLevels<int>& row) : slope_(8 * row.scale) {
     // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
     const float share = fmaf(row.rise, 8 * 0x1p-23F, kTopCode * 0x1p-23F) * ptx::reciprocal(slope_);
     const float reach = __fmul_rz(__saturatef(share), 0x1p23F * kOne);
@@ -59,19 +60,21 @@ class DirectCoder {
   float offset_;
 };
 
-/// Rounds the true weight to the nearest E4M3, which leaves row sums unbiased. Slower.
+/// Rounds the true weight to the nearest E4M3, which leaves row sums unbiased. Slower, but
+/// it takes float scores too.
 class NearestCoder {
  public:
   static constexpr float kTopLog2 = 7;
   static constexpr float kHeadroom = 1.8F;  // Up to 448.
 
-  FOVEAL_DEVICE explicit NearestCoder(const RowLevels& row)
+  template <class Raw>
+  FOVEAL_DEVICE explicit NearestCoder(const RowLevels<Raw>& row)
       : scale_(row.scale), offset_(kTopLog2 - row.reference) {}
 
-  template <bool Edge>
-  FOVEAL_DEVICE u32 pack(int a, int b, int c, int d) const {
-    const auto weight = [&](int score) {
-      return ptx::exp2(fmaf(Scores<int>::to_float<Edge>(score), scale_, offset_));
+  template <bool Edge, class Raw>
+  FOVEAL_DEVICE u32 pack(Raw a, Raw b, Raw c, Raw d) const {
+    const auto weight = [&](Raw score) {
+      return ptx::exp2(fmaf(Scores<Raw>::template to_float<Edge>(score), scale_, offset_));
     };
     return ptx::pack_e4m3(weight(a), weight(b), weight(c), weight(d));
   }

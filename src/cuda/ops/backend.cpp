@@ -4,7 +4,6 @@
 
 #include "cuda/ops/general_forward.hpp"
 #include "cuda/ops/hopper_forward.hpp"
-#include "cuda/ops/mask_summary.hpp"
 #include "cuda/ops/merge.hpp"
 
 namespace foveal::cuda {
@@ -26,9 +25,6 @@ KernelList kernels() {
 std::vector<Program> all_programs() {
   std::vector<Program> all = GeneralForwardKernel::sample_programs(90);
   all.push_back(merge_program(90));
-  for (const DType mask : {DType::boolean, DType::float16}) {
-    all.push_back(mask_summary_program(mask, 90));
-  }
   for (const Precision precision : kFastestFirst) {
     std::ranges::move(HopperForwardKernel(precision).programs(), std::back_inserter(all));
   }

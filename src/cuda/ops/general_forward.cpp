@@ -18,12 +18,9 @@ Program program_of(const GeneralConfig& config, int sm) {
   return {concat("#include \"cuda/device/general/forward.cuh\"\n"
                  "using namespace foveal::cuda;\n"
                  "constexpr GeneralConfig kConfig{.input = ",
-                 spelling_of(config.input), ", .value_tiles = ", config.value_tiles,
-                 "};\n"
-                 "extern \"C\" __global__ void __launch_bounds__(kGeneralThreads, ",
-                 config.value_tiles <= 2 ? 2 : 1,
-                 ")\nfoveal_general(const __grid_constant__ GeneralParams params) {"
-                 " GeneralForward<kConfig>::run(params); }\n"),
+                 spelling_of(config.input), ", .value_tiles = ", config.value_tiles, "};\n",
+                 entry_point("general", "GeneralParams", "GeneralForward<kConfig>::run",
+                             concat("kGeneralThreads, ", config.value_tiles <= 2 ? 2 : 1))),
           concat("sm_", sm)};
 }
 

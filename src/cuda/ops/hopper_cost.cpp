@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/problem.hpp"
-#include "cuda/device/hopper/params.hpp"
+#include "cuda/device/hopper/config.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -23,7 +23,7 @@ BlockCost block_cost(Precision kernel, const AttentionProblem& problem) {
   constexpr ByWidth kFast{{{1.03, 3.7}, {1.18, 5.2}, {1.38, 6}}};
   constexpr ByWidth kFastWithLse{{{1.4, 4}, {1.65, 5.7}, {1.8, 6.5}}};
   const auto dim = static_cast<int>(std::max(problem.query.dim(), problem.value.dim()));
-  const size_t width = padded_value_dim(dim) / 32 - 2;
+  const size_t width = padded_value_dim(std::min(dim, 128)) / 32 - 2;
   if (kernel == Precision::exact) return kExact.at(width);
   if (kernel == Precision::balanced) return kBalanced.at(width);
   return (problem.with_lse ? kFastWithLse : kFast).at(width);
@@ -45,11 +45,11 @@ double hopper_microseconds(Precision kernel, const AttentionProblem& problem,
                            const DeviceInfo& device) {
   const Mask mask = mask_of(problem);
   const int queries = std::max(1, mask.queries);
-  const double blocks = static_cast<double>(problem.query.batch() * problem.query.heads()) *
-                        ceil_div(queries, kBlockQueries);
+  const double blocks =
+      static_cast<double>(problem.query.batch() * problem.query.heads()) * ceil_div(queries, 192);
   const double tiles_per_block = std::ceil(visible_pairs(mask) / queries / kTileKeys);
   const double busy_share =
-      std::min(1.0, static_cast<double>(round_up(queries, kWarpgroupQueries)) / kBlockQueries);
+      std::min(1.0, static_cast<double>(round_up(queries, kWarpgroupQueries)) / 192);
   const BlockCost cost = block_cost(kernel, problem);
   return std::ceil(blocks / device.multiprocessors) *
              (cost.fixed + cost.per_tile * tiles_per_block * busy_share) +

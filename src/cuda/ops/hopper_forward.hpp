@@ -1,7 +1,6 @@
-// The Hopper rows of the kernel table: what they accept, when they pay, and their tiles.
+// The Hopper rows of the kernel table: what they accept, and when they pay.
 #pragma once
 
-#include "common/tile_schedule.hpp"
 #include "core/kernel.hpp"
 #include "cuda/runtime/program.hpp"
 
@@ -17,9 +16,6 @@ class HopperForwardKernel final : public Kernel {
                                    const DeviceInfo& device) const override;
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
                                                   const DeviceInfo& device) const override;
-
-  [[nodiscard]] static TileSchedule schedule_of(const AttentionProblem& problem,
-                                                const DeviceInfo& device);
 
   /// The programs of the common variants and a sample of the others, some more than once.
   [[nodiscard]] std::vector<Program> programs() const;

@@ -1,41 +1,18 @@
 #include "cuda/ops/hopper_launcher.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
+#include "core/features.hpp"
 #include "core/problem.hpp"
+#include "cuda/ops/hopper_config.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
 
 namespace foveal::cuda {
 namespace {
 
-constexpr const char* kTarget = "sm_90a";
-
-Program program_of(const ForwardConfig& config) {
-  return {concat(std::boolalpha,
-                 "#include \"cuda/device/hopper/forward.cuh\"\n"
-                 "using namespace foveal::cuda;\n"
-                 "constexpr ForwardConfig kConfig{.element = ",
-                 spelling_of(config.element), ", .key_dim = ", config.key_dim,
-                 ", .value_dim = ", config.value_dim, ", .tile_dim = ", config.tile_dim,
-                 ", .sliding = ", config.sliding, ", .int8_scores = ", config.int8_scores,
-                 ", .fp8_values = ", config.fp8_values, ", .unbiased_sums = ", config.unbiased_sums,
-                 ", .take_turns = ", config.take_turns, ", .stages = ", config.stages,
-                 "};\n"
-                 "extern \"C\" __global__ void __launch_bounds__(kForwardThreads, 1)\n"
-                 "foveal_forward(const __grid_constant__ ForwardParams params) {"
-                 " HopperForward<kConfig>::run(params); }\n"),
-          kTarget};
-}
-
-PrepareConfig preparation_of(const ForwardConfig& config) {
-  return {config.element, config.key_dim, config.value_dim, config.tile_dim, config.fp8_values};
-}
-
-/// Ends at `keys`, so that the copy engine reads no key that the mask hides from every query.
-TensorMap map_of(const TensorDesc& tensor, const void* address, int keys) {
+/// Ends at `keys`, so that the copy engine reads no key past the last sequence's.
+TensorMap encode_map(const TensorDesc& tensor, const void* address, int keys) {
   const auto sizes = std::to_array<uint64_t>(
       {uint64_t(tensor.dim()), uint64_t(keys), uint64_t(tensor.heads()), uint64_t(tensor.batch())});
   const auto strides =
@@ -52,63 +29,107 @@ TensorMap map_of(const TensorDesc& tensor, const void* address, int keys) {
   return map;
 }
 
-ForwardParams params_of(const AttentionProblem& problem, const TileSchedule& schedule) {
-  const double scale = scale_of(problem);
-  const auto magnitude = static_cast<float>(std::abs(scale) * kLog2E);
-  return {.query = view_of(problem.query),
-          .output = view_of(problem.output),
-          .mask = mask_of(problem),
-          .schedule = schedule,
-          .key_heads = Divisor(static_cast<int>(problem.key.heads())),
-          .group_size = Divisor(static_cast<int>(problem.query.heads() / problem.key.heads())),
-          .scale = static_cast<float>(scale),
-          .scale_sign = scale == 0 ? 0 : static_cast<float>(std::copysign(1, scale)),
-          .scale_log2 = std::max(magnitude, std::numeric_limits<float>::denorm_min())};
+/// Where a head's blocks differ in cost, several heads run side by side, which evens out better.
+int cached_keys_of(const AttentionProblem& problem, const ForwardConfig& config,
+                   const DeviceInfo& device) {
+  const Mask mask = mask_of(problem);
+  const bool triangular = config.ragged ? problem.causal : mask.key_end(0) < mask.keys;
+  if (!triangular || config.sliding) return 0;
+  // The L2 cache has two halves, and each may hold a copy.
+  return static_cast<int>(device.l2_bytes / 2) / (2 * (config.key_dim + config.value_dim));
+}
+
+ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& config,
+                        const SequenceBounds& bounds, const DeviceInfo& device) {
+  const auto group_size = static_cast<int>(problem.query.heads() / problem.key.heads());
+  // Both bounds keep the cap and its inverse normal numbers, and change no score that fits FP32.
+  const double cap_log2 = std::clamp(problem.softcap.value_or(1) * kLog2E, 0x1p-120, 0x1p126);
+  ForwardParams params{.query = view_of(problem.query),
+                       .output = view_of(problem.output),
+                       .queries = static_cast<int>(problem.query.tokens()),
+                       .keys = static_cast<int>(problem.key.tokens()),
+                       .key_heads = Divisor(static_cast<int>(problem.key.heads())),
+                       .group_size = Divisor(group_size),
+                       .scale = ScoreScale::of(static_cast<float>(scale_of(problem))),
+                       .cap_log2 = static_cast<float>(cap_log2),
+                       .inverse_cap_log2 = static_cast<float>(1 / cap_log2),
+                       .cached_keys = cached_keys_of(problem, config, device)};
+  if (config.scouted()) {
+    params.line = BlockLine(static_cast<int>(problem.query.heads() * bounds.most[kBlocks]),
+                            config.consumers, kWarpgroupQueries, device.multiprocessors);
+  } else {
+    const int64_t heads = problem.query.batch() * problem.query.heads();
+    const int64_t key_heads = std::max(1, params.cached_keys / std::max(1, params.keys));
+    const int64_t group_heads = params.cached_keys == 0 ? 1 : key_heads * group_size;
+    params.schedule =
+        TileSchedule(static_cast<int>(heads), params.queries, config.consumers, kWarpgroupQueries,
+                     static_cast<int>(std::min(heads, group_heads)), device.multiprocessors);
+  }
+  return params;
+}
+
+int workers_of(const ForwardParams& params, const ForwardConfig& config, const DeviceInfo& device) {
+  if (config.ragged) return device.multiprocessors;
+  return config.scouted() ? std::min(params.line.positions(), device.multiprocessors)
+                          : params.schedule.workers();
 }
 
 }  // namespace
 
-std::vector<Program> programs_of(const ForwardConfig& config) {
-  std::vector<Program> programs{program_of(config)};
-  if (config.int8_scores) programs.push_back(program_of(preparation_of(config), kTarget));
-  return programs;
-}
-
 HopperLauncher::HopperLauncher(const AttentionProblem& problem, const ForwardConfig& config,
-                               const TileSchedule& schedule)
-    : params_(params_of(problem, schedule)),
+                               const DeviceInfo& device)
+    : problem_(problem),
       config_(config),
-      key_(problem.key),
-      value_(problem.value),
-      first_key_(whole_sequence(problem).first_key),
-      forward_(program_of(config), "foveal_forward", key_.device.index, kForwardThreads,
+      bounds_(SequenceBounds::of(problem, config.block_queries())),
+      params_(params_of(problem, config, bounds_, device)),
+      workers_(workers_of(params_, config, device)),
+      survey_(problem, config.consumers, workers_, layout_),
+      forward_(program_of(config), "foveal_forward", device.device.index, config.threads(),
                config.shared_bytes()) {
-  if (config.int8_scores) preparation_.emplace(problem, preparation_of(config), kTarget);
+  if (config.int8_scores) preparation_.emplace(problem, preparation_of(config), bounds_, layout_);
+  if (config.scaled_inputs() && bounds_.most[kTiles] > 0) {
+    if (!config.int8_scores) wide_keys_.emplace(problem.key, bounds_.end_key, layout_);
+    if (!config.fp8_values) wide_values_.emplace(problem.value, bounds_.end_key, layout_);
+  }
+  const bool shelves_used = config.fp8_values || ceil_div(bounds_.end_key, kTileKeys) >= kBankTiles;
+  if (!config.shelf_on_chip && shelves_used) {
+    shelves_ = layout_.reserve_for<u8>(static_cast<size_t>(workers_) * config.shelf_bytes());
+  }
 }
 
-size_t HopperLauncher::workspace_bytes() const {
-  return preparation_ ? preparation_->workspace_bytes() : 0;
+TensorMap HopperLauncher::map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
+                                 const void* address, void* workspace, void* stream) const {
+  if (bounds_.most[kTiles] == 0) return {};
+  if (!widening) return encode_map(tensor, address, bounds_.end_key);
+  return encode_map(widening->result(), widening->launch(address, workspace, stream),
+                    bounds_.end_key);
 }
 
-void HopperLauncher::run(const AttentionBuffers& given, void* stream) const {
-  AttentionBuffers buffers = given;
-  buffers.key = static_cast<const u8*>(given.key) + first_key_ * stride_bytes(key_, 2);
-  buffers.value = static_cast<const u8*>(given.value) + first_key_ * stride_bytes(value_, 2);
-  const ContextScope context(key_.device.index);
+void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
+  const ContextScope context(problem_.query.device.index);
   ForwardParams params = params_;
   params.query = at_address(params.query, buffers.query);
   params.output = at_address(params.output, buffers.output);
   params.lse = buffers.lse;
-  if (const int keys = params.mask.keys; keys > 0) {
-    if (!config_.int8_scores) params.key_map = map_of(key_, buffers.key, keys);
-    if (!config_.fp8_values) params.value_map = map_of(value_, buffers.value, keys);
-  }
+  params.terms = score_terms_of(problem_, buffers.extras);
+  if (shelves_) params.shelves = shelves_->in(buffers.workspace);
+
+  const Findings findings = survey_.launch(problem_, buffers, stream);
+  params.table = findings.table;
+  params.seen = findings.seen;
+  params.summary = findings.summary;
+  params.tickets = findings.tickets;
+  if (!config_.int8_scores)
+    params.key_map = map_of(problem_.key, wide_keys_, buffers.key, buffers.workspace, stream);
+  if (!config_.fp8_values)
+    params.value_map =
+        map_of(problem_.value, wide_values_, buffers.value, buffers.workspace, stream);
   if (preparation_) {
-    const QuantizedOperands operands = preparation_->launch(buffers, stream);
+    const QuantizedOperands operands = preparation_->launch(buffers, findings, stream);
     params.quantized_keys = operands.keys;
     params.quantized_values = operands.values;
   }
-  forward_.launch(params.schedule.workers(), params, stream);
+  forward_.launch(workers_, params, stream);
 }
 
 }  // namespace foveal::cuda

@@ -9,24 +9,30 @@
 
 namespace foveal::cuda {
 
-/// The programs that a configuration runs.
-[[nodiscard]] std::vector<Program> programs_of(const ForwardConfig& config);
-
 class HopperLauncher final : public Launcher {
  public:
   HopperLauncher(const AttentionProblem& problem, const ForwardConfig& config,
-                 const TileSchedule& schedule);
+                 const DeviceInfo& device);
 
-  [[nodiscard]] size_t workspace_bytes() const override;
-  void run(const AttentionBuffers& given, void* stream) const override;
+  [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
+  void run(const AttentionBuffers& buffers, void* stream) const override;
 
  private:
-  ForwardParams params_;  ///< Without addresses.
+  /// K or V for a 16-bit product.
+  [[nodiscard]] TensorMap map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
+                                 const void* address, void* workspace, void* stream) const;
+
+  AttentionProblem problem_;
   ForwardConfig config_;
-  TensorDesc key_, value_;
-  int first_key_;  ///< The first that some query sees. The kernels count keys from it.
-  Function forward_;
+  SequenceBounds bounds_;
+  ForwardParams params_;  ///< Without addresses.
+  int workers_;
+  WorkspaceLayout layout_;
+  Survey survey_;
   std::optional<Preparation> preparation_;
+  std::optional<Widening> wide_keys_, wide_values_;
+  std::optional<WorkspaceLayout::Part<u8>> shelves_;
+  Function forward_;
 };
 
 }  // namespace foveal::cuda

@@ -1,11 +1,20 @@
 #include "cuda/ops/launch_support.hpp"
 
+#include <algorithm>
+
 #include "core/problem.hpp"
 
 namespace foveal::cuda {
 
 std::string spelling_of(DType dtype) {
   return concat("foveal::DType::", dtype == DType::boolean ? "boolean" : name_of(dtype));
+}
+
+std::string entry_point(std::string_view name, std::string_view params, std::string_view function,
+                        std::string_view launch_bounds) {
+  return concat("extern \"C\" __global__ void __launch_bounds__(", launch_bounds, ")\nfoveal_",
+                name, "(const __grid_constant__ ", params, " params) { ", function,
+                "(params); }\n");
 }
 
 Refusal why_unaligned(const char* name, const TensorDesc& tensor) {
@@ -16,14 +25,15 @@ Refusal why_unaligned(const char* name, const TensorDesc& tensor) {
   if (tensor.strides[3] != 1) {
     return refuse(name, "'s last stride is ", tensor.strides[3], ", not 1", way_out());
   }
-  if (tensor.alignment_bytes < 16) {
-    return refuse(name, " starts on a multiple of ", tensor.alignment_bytes, " bytes, not of 16",
-                  way_out());
+  const int unit = std::min(16, 8 * size_of(tensor.dtype));
+  if (tensor.alignment_bytes < unit) {
+    return refuse(name, " starts on a multiple of ", tensor.alignment_bytes, " bytes, not of ",
+                  unit, way_out());
   }
   for (size_t axis = 0; axis < 3; ++axis) {
-    if (stride_bytes(tensor, axis) % 16 != 0) {
+    if (stride_bytes(tensor, axis) % unit != 0) {
       return refuse(name, "'s axis ", axis, " steps by ", stride_bytes(tensor, axis),
-                    " bytes, not a multiple of 16", way_out());
+                    " bytes, not a multiple of ", unit, way_out());
     }
   }
   return std::nullopt;

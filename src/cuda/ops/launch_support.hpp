@@ -11,7 +11,11 @@ namespace foveal::cuda {
 /// As kernel source spells it.
 [[nodiscard]] std::string spelling_of(DType dtype);
 
-/// Why the tensor's rows cannot be moved 16 bytes at a time.
+/// The source of the kernel foveal_<name>, which hands its one structure to `function`.
+[[nodiscard]] std::string entry_point(std::string_view name, std::string_view params,
+                                      std::string_view function, std::string_view launch_bounds);
+
+/// Why the tensor's rows cannot be moved 16 bytes at a time, or 8 if it is FP8.
 [[nodiscard]] Refusal why_unaligned(const char* name, const TensorDesc& tensor);
 
 /// Without an address, which a plan does not know.

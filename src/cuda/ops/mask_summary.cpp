@@ -10,9 +10,8 @@ namespace foveal::cuda {
 
 Program mask_summary_program(DType mask, int sm) {
   const auto entry = [&](const char* name) {
-    return concat("extern \"C\" __global__ void __launch_bounds__(kSurveyThreads)\nfoveal_", name,
-                  "(const __grid_constant__ SummaryParams params) { ", name, "<", spelling_of(mask),
-                  ">(params); }\n");
+    return entry_point(name, "SummaryParams", concat(name, "<", spelling_of(mask), ">"),
+                       "kSurveyThreads");
   };
   return {concat("#include \"cuda/device/survey/summarize_mask.cuh\"\n"
                  "using namespace foveal::cuda;\n",

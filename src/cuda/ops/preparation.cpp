@@ -2,98 +2,112 @@
 
 #include <algorithm>
 
-#include "core/problem.hpp"
 #include "cuda/ops/launch_support.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace foveal::cuda {
 namespace {
 
-/// Every block of the second pass reads all summaries of its head, so spans are few and not short.
-/// They depend on the length alone: a head's result is the same in any batch, on any GPU.
-int span_tiles(int tiles) {
-  constexpr int kMaxSpans = 32;
-  constexpr int kMinSpanTiles = 4;
-  return std::max(kMinSpanTiles, ceil_div(tiles, kMaxSpans));
-}
-
-int tiles_of(const AttentionProblem& problem) { return ceil_div(mask_of(problem).keys, kTileKeys); }
-
-int spans_of(const AttentionProblem& problem) {
-  return ceil_div(tiles_of(problem), span_tiles(tiles_of(problem)));
-}
+int sm_of(const TensorDesc& tensor) { return device_info(tensor.device.index).sm; }
 
 }  // namespace
 
-Program program_of(const PrepareConfig& config, const std::string& target) {
-  // Padding takes a few registers more than three blocks on a multiprocessor leave.
-  const bool padded = std::min(config.key_dim, config.value_dim) < config.tile_dim;
-  const int resident_blocks = padded && config.tile_dim == 128 ? 2 : 3;
+Program program_of(const PrepareConfig& config, int sm) {
+  // Padding and FP8 take a few registers more than three blocks on a multiprocessor leave.
+  const bool plain = std::min(config.key_dim, config.value_dim) == config.tile_dim() &&
+                     bytes_of(config.input) == 2;
+  const int resident_blocks = config.tile_dim() == 256           ? 1
+                              : plain || config.tile_dim() == 64 ? 3
+                                                                 : 2;
   const auto entry = [&](const char* name) {
-    return concat("extern \"C\" __global__ void __launch_bounds__(kPrepareThreads, ",
-                  resident_blocks, ")\nfoveal_", name,
-                  "(const __grid_constant__ PrepareParams params) { ", name,
-                  "<kConfig>(params); }\n");
+    return entry_point(name, "PrepareParams", concat(name, "<kConfig>"),
+                       concat(config.threads(), ", ", resident_blocks));
   };
-  return {
-      concat(std::boolalpha,
-             "#include \"cuda/device/prepare/encode.cuh\"\n"
-             "#include \"cuda/device/prepare/summarize.cuh\"\n"
-             "using namespace foveal::cuda;\n"
-             "constexpr PrepareConfig kConfig{.element = ",
-             spelling_of(config.element), ", .key_dim = ", config.key_dim,
-             ", .value_dim = ", config.value_dim, ", .tile_dim = ", config.tile_dim,
-             ", .with_values = ", config.with_values, "};\n", entry("summarize"), entry("encode")),
-      target};
+  return {concat(std::boolalpha,
+                 "#include \"cuda/device/prepare/encode.cuh\"\n"
+                 "#include \"cuda/device/prepare/summarize.cuh\"\n"
+                 "using namespace foveal::cuda;\n"
+                 "constexpr PrepareConfig kConfig{.input = ",
+                 spelling_of(config.input), ", .key_dim = ", config.key_dim,
+                 ", .value_dim = ", config.value_dim, ", .with_values = ", config.with_values,
+                 ", .ragged = ", config.ragged, ", .with_seen = ", config.with_seen, "};\n",
+                 entry("summarize"), entry("encode")),
+          concat("sm_", sm)};
 }
 
-int64_t Preparation::blocks(const AttentionProblem& problem, bool with_values) {
-  return problem.key.batch() * problem.key.heads() * spans_of(problem) * (with_values ? 2 : 1);
+Program widening_program(DType input, int sm) {
+  return {concat("#include \"cuda/device/prepare/widen.cuh\"\n"
+                 "using namespace foveal::cuda;\n",
+                 entry_point("widen", "WidenParams", concat("widen<", spelling_of(input), ">"),
+                             "kWidenThreads")),
+          concat("sm_", sm)};
 }
 
 Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& config,
-                         const std::string& target)
-    : summarize_(program_of(config, target), "foveal_summarize", problem.key.device.index,
-                 kPrepareThreads),
-      encode_(program_of(config, target), "foveal_encode", problem.key.device.index,
-              kPrepareThreads),
-      blocks_(static_cast<unsigned>(blocks(problem, config.with_values))),
+                         const SequenceBounds& bounds, WorkspaceLayout& layout)
+    : summarize_(program_of(config, sm_of(problem.key)), "foveal_summarize",
+                 problem.key.device.index, config.threads()),
+      encode_(program_of(config, sm_of(problem.key)), "foveal_encode", problem.key.device.index,
+              config.threads()),
       params_{.key = view_of(problem.key),
               .value = view_of(problem.value),
-              .heads = static_cast<int>(problem.key.batch() * problem.key.heads()),
-              .keys = mask_of(problem).keys,
-              .span_tiles = span_tiles(tiles_of(problem)),
-              .spans = spans_of(problem)} {
-  const size_t heads = params_.heads;
-  const size_t dim = config.tile_dim;
-  const size_t tiles = heads * tiles_of(problem);
-  offsets_.summaries = layout_.reserve(blocks_ * dim * sizeof(ChannelSummary));
-  offsets_.counts = layout_.reserve(heads * sizeof(HeadCounts));
-  offsets_.key_codes = layout_.reserve(tiles * kTileKeys * dim);
-  offsets_.key_scales = layout_.reserve(tiles * kKeyScalesPerTile * sizeof(float));
-  offsets_.key_means = layout_.reserve(heads * dim * sizeof(float));
+              .all_spans = static_cast<int>(problem.key.heads() * bounds.most[kSpans])},
+      blocks_(params_.all_spans * (config.with_values ? 2U : 1U)) {
+  const size_t heads = problem.key.heads() * bounds.entries;
+  const size_t tiles = problem.key.heads() * bounds.most[kTiles];
+  const size_t dim = config.tile_dim();
+  summaries_ = layout.reserve_for<ChannelSummary>(blocks_ * dim);
+  counts_ = layout.reserve_for<HeadCounts>(heads);
+  key_codes_ = layout.reserve_for<u8>(tiles * kTileKeys * dim);
+  key_scales_ = layout.reserve_for<float>(tiles * kKeyScalesPerTile);
+  key_means_ = layout.reserve_for<float>(heads * dim);
   if (config.with_values) {
-    offsets_.value_codes = layout_.reserve(tiles * value_tile_bytes(config.value_dim));
-    offsets_.value_channels = layout_.reserve(heads * dim * sizeof(ChannelMap));
+    code_sums_ = layout.reserve_for<float>(params_.all_spans * dim);
+    value_codes_ = layout.reserve_for<u8>(tiles * value_tile_bytes(config.value_dim));
+    value_channels_ = layout.reserve_for<ChannelMap>(heads * dim);
   }
 }
 
-QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, void* stream) const {
-  const auto place = [&]<class T>(T*& pointer, size_t offset) {
-    pointer = WorkspaceLayout::at<T>(buffers.workspace, offset);
-  };
+QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, const Findings& findings,
+                                      void* stream) const {
+  void* workspace = buffers.workspace;
   PrepareParams params = params_;
   params.key = at_address(params.key, buffers.key);
   params.value = at_address(params.value, buffers.value);
-  place(params.summaries, offsets_.summaries);
-  place(params.counts, offsets_.counts);
-  place(params.quantized_keys.codes, offsets_.key_codes);
-  place(params.quantized_keys.scales, offsets_.key_scales);
-  place(params.quantized_keys.means, offsets_.key_means);
-  place(params.quantized_values.codes, offsets_.value_codes);
-  place(params.quantized_values.channels, offsets_.value_channels);
+  params.table = findings.table;
+  params.seen = findings.seen;
+  params.summaries = summaries_.in(workspace);
+  params.code_sums = code_sums_.in(workspace);
+  params.counts = counts_.in(workspace);
+  params.quantized_keys = {key_codes_.in(workspace), key_scales_.in(workspace),
+                           key_means_.in(workspace)};
+  params.quantized_values = {value_codes_.in(workspace), value_channels_.in(workspace)};
   summarize_.launch(blocks_, params, stream);
   encode_.launch(blocks_, params, stream);
   return {params.quantized_keys, params.quantized_values};
+}
+
+Widening::Widening(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout)
+    : widen_(widening_program(tensor.dtype, sm_of(tensor)), "foveal_widen", tensor.device.index,
+             kWidenThreads),
+      result_{.dtype = DType::float16,
+              .device = tensor.device,
+              .shape = {tensor.batch(), tensor.heads(), tokens, tensor.dim()},
+              .strides = {tensor.heads() * tokens * tensor.dim(), tokens * tensor.dim(),
+                          tensor.dim(), 1}},
+      params_{.from = view_of(tensor),
+              .keys = tokens,
+              .dim = static_cast<int>(tensor.dim()),
+              .tokens = tensor.batch() * tensor.heads() * tokens},
+      copy_(layout.reserve_for<u8>(2 * params_.tokens * params_.dim)) {}
+
+const void* Widening::launch(const void* tensor, void* workspace, void* stream) const {
+  WidenParams params = params_;
+  params.from = at_address(params.from, tensor);
+  params.to = copy_.in(workspace);
+  const i64 blocks = ceil_div<i64>(params.tokens * params.dim / 8, kWidenThreads);
+  widen_.launch(static_cast<unsigned>(std::min<i64>(blocks, 1 << 20)), params, stream);
+  return params.to;
 }
 
 }  // namespace foveal::cuda

@@ -1,47 +1,57 @@
-// The two launches that turn K, and optionally V, into 8-bit operands in the workspace.
+// The launches that turn K and V into operands for the tensor cores, in the workspace.
 #pragma once
 
-#include "core/kernel.hpp"
-#include "core/workspace.hpp"
 #include "cuda/device/prepare/params.hpp"
-#include "cuda/runtime/program.hpp"
+#include "cuda/ops/survey.hpp"
 
 namespace foveal::cuda {
 
-[[nodiscard]] Program program_of(const PrepareConfig& config, const std::string& target);
+[[nodiscard]] Program program_of(const PrepareConfig& config, int sm);
+[[nodiscard]] Program widening_program(DType input, int sm);
 
 struct QuantizedOperands {
   QuantizedKeys keys;
   QuantizedValues values;
 };
 
+/// K, and optionally V, to 8 bits.
 class Preparation {
  public:
-  /// The problem must have at least one visible key.
+  /// The bounds must allow for at least one tile.
   Preparation(const AttentionProblem& problem, const PrepareConfig& config,
-              const std::string& target);
-
-  /// The blocks of each launch.
-  [[nodiscard]] static int64_t blocks(const AttentionProblem& problem, bool with_values);
-
-  [[nodiscard]] size_t workspace_bytes() const { return layout_.bytes(); }
+              const SequenceBounds& bounds, WorkspaceLayout& layout);
 
   /// The device's context must be current.
-  [[nodiscard]] QuantizedOperands launch(const AttentionBuffers& buffers, void* stream) const;
+  [[nodiscard]] QuantizedOperands launch(const AttentionBuffers& buffers, const Findings& findings,
+                                         void* stream) const;
 
  private:
-  struct Offsets {
-    size_t summaries, counts;
-    size_t key_codes, key_scales, key_means;
-    size_t value_codes, value_channels;
-  };
-
   Function summarize_;
   Function encode_;
-  unsigned blocks_;
   PrepareParams params_;  ///< Without addresses.
-  WorkspaceLayout layout_;
-  Offsets offsets_{};
+  unsigned blocks_;
+  WorkspaceLayout::Part<ChannelSummary> summaries_;
+  WorkspaceLayout::Part<HeadCounts> counts_;
+  WorkspaceLayout::Part<u8> key_codes_, value_codes_;
+  WorkspaceLayout::Part<float> key_scales_, key_means_, code_sums_;
+  WorkspaceLayout::Part<ChannelMap> value_channels_;
+};
+
+/// The first tokens of an FP8 tensor to float16.
+class Widening {
+ public:
+  Widening(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout);
+
+  [[nodiscard]] const TensorDesc& result() const { return result_; }
+
+  /// Returns the result's address. The device's context must be current.
+  [[nodiscard]] const void* launch(const void* tensor, void* workspace, void* stream) const;
+
+ private:
+  Function widen_;
+  TensorDesc result_;
+  WidenParams params_;  ///< Without addresses.
+  WorkspaceLayout::Part<u8> copy_;
 };
 
 }  // namespace foveal::cuda

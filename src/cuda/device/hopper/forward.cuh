@@ -1,14 +1,15 @@
-// Forward attention on Hopper: one main loop for every precision.
+// Forward attention on Hopper: one main loop for every precision and every feature.
 //
-// A block stays on its multiprocessor and takes 192 queries at a time. One producer thread streams
-// tiles of K and V into shared memory. Three consumer warpgroups of 64 queries each read the same
-// tiles, out of step, so that one's softmax overlaps the others' products.
+// A block stays on its multiprocessor and takes one job after another. A producer streams tiles of
+// K and V into shared memory. Consumer warpgroups of 64 queries each read the same tiles, out of
+// step, so that one's softmax overlaps the others' products.
 #pragma once
 
+#include "cuda/device/hopper/fixed_route.cuh"
 #include "cuda/device/hopper/fp8_values.cuh"
-#include "cuda/device/hopper/ring.cuh"
 #include "cuda/device/hopper/score_product.cuh"
-#include "cuda/device/hopper/turns.cuh"
+#include "cuda/device/hopper/scouted_route.cuh"
+#include "cuda/device/hopper/terms.cuh"
 #include "cuda/device/hopper/wide_values.cuh"
 
 namespace foveal::cuda {
@@ -21,16 +22,18 @@ class HopperForward {
     extern __shared__ __align__(1024) u8 shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     if (threadIdx.x == 0) {
-      shared.key_ring.initialize();
-      shared.value_ring.initialize();
+      shared.rings.keys.initialize();
+      shared.rings.values.initialize();
+      shared.route.initialize();
     }
     ptx::fence_async_proxy();
     __syncthreads();
 
     const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
-    if (warpgroup == kConsumers) {
+    if (warpgroup == Config.consumers) {
       ptx::shrink_registers<kProducerRegisters>();
-      if (threadIdx.x % kWarpgroupThreads == 0) produce(params, shared);
+      if (uniform(threadIdx.x % kWarpgroupThreads / 32) == 0)
+        Route::produce(params, shared.route, shared.rings, Loader{params, shared});
     } else {
       ptx::grow_registers<kConsumerRegisters>();
       consume(params, shared, warpgroup);
@@ -38,139 +41,87 @@ class HopperForward {
   }
 
  private:
+  using Route = Select<Config.scouted(), ScoutedRoute<Config>, FixedRoute<Config>>;
   using ScoreProduct = Select<Config.int8_scores, Int8Scores<Config>, WideScores<Config>>;
   using ValueProduct = Select<Config.fp8_values, Fp8Values<Config>, WideValues<Config>>;
-  using SoftmaxTurns = Turns<Config.take_turns>;
-  using Cursor = RingCursor<Config.stages>;
 
-  static constexpr int kProducerRegisters = 32;
-  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers;
+  /// For one thread of each warpgroup, of the multiprocessor's 65,536.
+  static constexpr int kRegisters = 65536 / Config.threads() / 8 * 8 * (Config.consumers + 1);
+  static constexpr int kProducerRegisters = Config.consumers == 3 ? 32 : Config.scouted() ? 40 : 24;
+  static constexpr int kConsumerRegisters = (kRegisters - kProducerRegisters) / Config.consumers;
 
   struct Shared {
     typename ScoreProduct::Shared qk;
     typename ValueProduct::Shared pv;
-    Ring<Config.stages> key_ring, value_ring;
+    typename Shelf<Config>::Shared shelf;
+    Rings<Config> rings;
+    typename Route::Shared route;
   };
 
-  static FOVEAL_DEVICE bool has_block(const ForwardParams& params, int round) {
-    return params.schedule.has_block(blockIdx.x, round);
-  }
+  /// Each load completes a phase of `barrier`.
+  struct Loader {
+    const ForwardParams& params;
+    Shared& shared;
 
-  static FOVEAL_DEVICE QueryBlock block_of(const ForwardParams& params, int round) {
-    return params.schedule.block(blockIdx.x, round);
-  }
-
-  static FOVEAL_DEVICE KeyTiles tiles_loaded(const ForwardParams& params, QueryBlock block) {
-    return mask_of<Config>(params).key_tiles(block.first_query, block.queries, kTileKeys);
-  }
-
-  /// A consumer that a short block leaves out gets rows past the end.
-  static FOVEAL_DEVICE Rows rows_of(const ForwardParams& params, QueryBlock block, int consumer) {
-    const int offset = consumer * kWarpgroupQueries;
-    return {block.head, offset < block.queries ? block.first_query + offset : params.mask.queries};
-  }
-
-  static FOVEAL_DEVICE void produce(const ForwardParams& params, Shared& shared) {
-    Cursor cursor;
-    for (int round = 0; has_block(params, round); ++round) {
-      const QueryBlock block = block_of(params, round);
-      const KeyTiles tiles = tiles_loaded(params, block);
-#pragma unroll 1
-      for (KeyTile tile{params.key_head_of(block.head), tiles.begin}; tile.index < tiles.end;
-           ++tile.index) {
-        ScoreProduct::load_keys(shared.qk, cursor.stage(), params, tile,
-                                shared.key_ring.claim(cursor, ScoreProduct::kLoadBytes));
-        ValueProduct::load_values(shared.pv, cursor.stage(), params, tile,
-                                  shared.value_ring.claim(cursor, ValueProduct::kLoadBytes));
-        cursor.advance();
-      }
+    FOVEAL_DEVICE void load_keys(const Job<Config>& job, int tile, int stage, u32 barrier) const {
+      ptx::barrier_expect(barrier, ScoreProduct::kLoadBytes);
+      ScoreProduct::load_keys(shared.qk, stage, params, job, tile, barrier);
     }
-  }
+    FOVEAL_DEVICE void load_values(const Job<Config>& job, int tile, int stage, u32 barrier) const {
+      ptx::barrier_expect(barrier, Config.value_stage_bytes());
+      ValueProduct::load_values(shared.pv, stage, params, job, tile, barrier);
+    }
+    FOVEAL_DEVICE void keep_values(int stage, const KeyBits& keys) const {
+      if constexpr (!Config.fp8_values) keep_keys(shared.pv.values[stage], keys);
+    }
+  };
 
   static FOVEAL_DEVICE void consume(const ForwardParams& params, Shared& shared, int consumer) {
-    Cursor cursor;
-    const SoftmaxTurns turns(consumer);
-    QueryBlock block = block_of(params, 0);
+    Feed<Config> feed(shared.rings, consumer);
+    Route route(params, shared.route, feed, consumer);
+    Rows<Config> rows = route.rows(0);
     QueryChunks<Config> query;
-    query.fetch(params, rows_of(params, block, consumer));
+    query.fetch(params, rows);
 
-    for (int round = 1;; ++round) {
-      const Rows rows = rows_of(params, block, consumer);
+    for (int round = 0; route.has_job(round); ++round) {
       const ScoreProduct qk(shared.qk, consumer, params, rows, query);
-      const bool more = has_block(params, round);
-      if (more) query.prefetch(params, rows_of(params, block_of(params, round), consumer));
+      route.prefetch(round + 1);
       ptx::fence_async_proxy();
       ptx::sync_threads(1 + consumer, kWarpgroupThreads);
-      ValueProduct pv(shared.pv);
+      const Terms<Config> terms(params, rows, qk.shifts());
+      ValueProduct pv(shared.pv, {shared.shelf, params});
 
-      // Only tiles that the mask cuts through pay for masking.
-      const auto attend = [&](int tile, auto edge) {
-        shared.key_ring.wait(cursor);
-        auto scores = qk.multiply(cursor.stage());
-        shared.key_ring.release(cursor);
-        if constexpr (edge.kValue) {
-          scores.template apply<Config.sliding>(mask_of<Config>(params).from_key(tile * kTileKeys),
-                                                rows.query(0));
-        }
+      // Only tiles that a mask cuts through pay for masking.
+      route.walk(rows, [&](auto step) {
+        constexpr bool kEdge = step.kEdge;
+        Visible visible{KeyBits::kAll, KeyBits::kAll}, bits{};
+        if (step.cut) bits = step.start_reading(rows);
+        const auto products = qk.multiply(feed.key_stage());
+        if (step.cut) visible = step.visible(rows, bits);
+        feed.release_keys();
+        auto scores = terms.apply(products, step.tile, step.with_mask(), visible);
+        if (step.cut || Config.early_bias) scores.keep(visible);
         // Early, since its branch would part the exponentials from the work that hides them.
-        shared.value_ring.wait(cursor);
-        turns.await();
-        const auto observed = pv.template observe<edge.kValue>(scores, tile);
-        turns.pass_on();
-        pv.accumulate(pv.template weigh<edge.kValue>(observed), cursor.stage(), tile);
-        shared.value_ring.release(cursor);
-        cursor.advance();
-      };
-      const auto tiles = [&] {
-        return mask_of<Config>(params).key_tiles(rows.first_query, kWarpgroupQueries, kTileKeys);
-      };
-      int tile = tiles_loaded(params, block).begin;
-      if constexpr (Config.sliding) {
-#pragma unroll 1
-        for (; tile < min(tiles().begin, tiles().end); ++tile) pass_over(shared, turns, cursor);
-#pragma unroll 1
-        for (; tile < min(tiles().first_whole, tiles().end); ++tile) attend(tile, Flag<true>{});
-      }
-#pragma unroll 1
-      for (const int whole = tiles().whole; tile < whole; ++tile) attend(tile, Flag<false>{});
-#pragma unroll 1
-      for (const int end = tiles().end; tile < end; ++tile) attend(tile, Flag<true>{});
-#pragma unroll 1
-      for (; tile < tiles_loaded(params, block).end; ++tile) pass_over(shared, turns, cursor);
+        feed.await_values();
+        feed.turns.await();
+        const auto observed = pv.template observe<kEdge>(scores, step.count());
+        if constexpr (Config.turn == Turn::maxima) feed.turns.pass_on();
+        auto weights = pv.template weigh<kEdge>(observed);
+        if constexpr (Config.turn == Turn::softmax) {
+          ptx::pin(weights.words);
+          feed.turns.pass_on();
+        }
+        pv.accumulate(weights, feed.value_stage(), step.count());
+        feed.release_values();
+      });
 
-      const RowResults<Config> results = pv.finish(params, rows);
-
+      // A cap has put the shifts back already.
+      const RowOutput<Config> output(params, rows, pv.finish(params, rows),
+                                     Config.softcap ? Vector<float, 2>{} : qk.shifts());
       // The next queries travel while this output is stored.
-      if (more) block = block_of(params, round);
-      query.fetch(params, more ? rows_of(params, block, consumer) : Rows{0, params.mask.queries});
-      store_output(params, rows, results);
-      store_lse(params, rows, results.log2_sums);
-      if (!more) break;
-    }
-  }
-
-  /// For a tile that only other consumers need.
-  static FOVEAL_DEVICE void pass_over(Shared& shared, SoftmaxTurns turns, Cursor& cursor) {
-    shared.key_ring.wait(cursor);
-    shared.key_ring.release(cursor);
-    shared.value_ring.wait(cursor);
-    shared.value_ring.release(cursor);
-    turns.await();
-    turns.pass_on();
-    cursor.advance();
-  }
-
-  static FOVEAL_DEVICE void store_lse(const ForwardParams& params, Rows rows,
-                                      const float (&log2_sums)[2]) {
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      float* lse = rows.lse(params, row);
-      if (lse == nullptr) continue;
-      if (mask_of<Config>(params).is_blind(rows.query(row))) {
-        *lse = -infinity();
-      } else {
-        ScoreProduct::store_lse(lse, log2_sums[row] * kLn2);
-      }
+      rows = route.rows(round + 1);
+      query.fetch(params, rows);
+      output.write(params);
     }
   }
 };

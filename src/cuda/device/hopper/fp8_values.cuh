@@ -1,15 +1,15 @@
 // The policy for softmax and P·V in E4M3. docs/gpu-kernels.md gives the reasoning.
 #pragma once
 
-#include "cuda/device/hopper/panels.cuh"
-#include "cuda/device/hopper/rows.cuh"
+#include "cuda/device/hopper/output.cuh"
+#include "cuda/device/hopper/shelf.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
 #include "cuda/device/weight_codes.cuh"
 
 namespace foveal::cuda {
 
 /// The tensor cores sum a stretch of tiles in their short accumulator, against the stretch's own
-/// maximum. Each stretch is then flushed into true FP32 totals in shared memory.
+/// maximum. Each stretch is then flushed into true FP32 totals on the shelf.
 template <ForwardConfig Config>
 class Fp8Values {
  public:
@@ -24,14 +24,14 @@ class Fp8Values {
 
   struct alignas(1024) Shared {
     u8 values[Config.stages][Config.value_stage_bytes()];
-    Vector<float, 4> totals[kOutputs / 4][kConsumers * kWarpgroupThreads];
-    Vector<float, 2> total_uncentred[kConsumers * kWarpgroupThreads];
-    Mass total_masses[kConsumers * kWarpgroupThreads / 4];  // Of each quad.
+    Vector<float, 2> total_uncentred[Config.consumer_threads()];
+    Mass total_masses[Config.consumer_threads() / 4];  // Of each quad.
   };
 
+  template <class Raw>
   struct Observed {
-    Scores<int> scores;
-    RowLevels levels[2];
+    Scores<Raw> scores;
+    RowLevels<Raw> levels[2];
   };
 
   struct Weights {
@@ -39,69 +39,77 @@ class Fp8Values {
   };
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
-                                        KeyTile tile, u32 barrier) {
+                                        const Job<Config>& job, int tile, u32 barrier) {
     ptx::copy_bytes(ptx::shared_address(shared.values[stage]),
-                    params.quantized_values.codes + tile.in_batch(params) * kLoadBytes, kLoadBytes,
-                    barrier);
+                    params.quantized_values.codes + i64(job.first_slot() + tile) * kLoadBytes,
+                    kLoadBytes, barrier);
   }
 
-  FOVEAL_DEVICE explicit Fp8Values(Shared& shared) : shared_(shared) {
+  FOVEAL_DEVICE Fp8Values(Shared& shared, Shelf<Config> shelf) : shared_(shared), shelf_(shelf) {
     const u32 thread = thread_index();
     if (thread % 4 == 0) shared_.total_masses[thread / 4] = {};
     __syncwarp();
     shared_.total_uncentred[thread] = {};
     FOVEAL_UNROLL
-    for (auto& totals : shared_.totals) totals[thread] = {};
+    for (int group = 0; group < kOutputs / 4; ++group) totals(group, thread) = {};
   }
 
   /// Makes room for the tile's largest scores.
-  template <bool Edge>
-  FOVEAL_DEVICE Observed observe(Scores<int> scores, int tile) {
-    int peaks[2] = {scores.peak(0), scores.peak(1)};
+  template <bool Edge, class Raw>
+  FOVEAL_DEVICE Observed<Raw> observe(Scores<Raw> scores, int count) {
+    Raw peaks[2] = {scores.peak(0), scores.peak(1)};
     // Not fused with the subtraction, so that a reference cancels its own score however large; and
     // rounded down, so that a coder which does fuse the two cannot lose that score's weight.
     const auto top = [&](int row) {
-      return __fmul_rd(scores.to_float<Edge>(peaks[row]), scores.scale[row]);
+      return __fmul_rd(scores.template to_float<Edge>(peaks[row]), scores.scale[row]);
     };
     float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
-    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | (tile % kStretchTiles == 0) |
-        (tile == 1)) {
-      const bool moved = adapt({top(0), top(1)}, tile);
+    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | (count % kStretchTiles == 0) |
+        (count == 1)) {
+      const bool moved = adapt({top(0), top(1)}, count);
       ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) rises[row] = top(row) - mass_.references[row];
       if (moved && (has_lone_peak(rises[0]) | has_lone_peak(rises[1])))
         weigh_vanishing<Edge>(scores);
+      // A NaN scale gives weights of 0, which must not pass for a row that the mask hides.
+      if constexpr (Config.with_seen) {
+        FOVEAL_UNROLL
+        for (int row = 0; row < 2; ++row) mass_.sums[row] += 0 * scores.scale[row];
+      }
     }
-    const auto levels = [&](int row) -> RowLevels {
+    const auto levels = [&](int row) -> RowLevels<Raw> {
       return {peaks[row], scores.scale[row], mass_.references[row], rises[row]};
     };
     return {scores, {levels(0), levels(1)}};
   }
 
-  template <bool Edge>
-  FOVEAL_DEVICE Weights weigh(const Observed& observed) const {
+  template <bool Edge, class Raw>
+  FOVEAL_DEVICE Weights weigh(const Observed<Raw>& observed) const {
     Weights weights;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       const Coder coder(observed.levels[row]);
       FOVEAL_UNROLL
       for (int run = 0; run < kTileKeys / 16; ++run) {
-        const int* raw = observed.scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
+        const Raw* raw = observed.scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
         weights.words[2 * run + row] = coder.template pack<Edge>(raw[0], raw[1], raw[4], raw[5]);
       }
     }
     return weights;
   }
 
-  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*tile*/) {
+  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*count*/) {
     const auto values = ptx::Descriptor::of<kTileKeys>(shared_.values, stage);
     ptx::pin(weights.words);
     ptx::pin(stretch_);
     ptx::wgmma_begin();
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 32) {
-      ptx::wgmma_e4m3(stretch_, weights.words + key / 8, values + key);
+      const u32* left = weights.words + key / 8;
+      if constexpr (kLeading > 0) ptx::wgmma_e4m3<kLeading>(stretch_, left, values + key);
+      ptx::wgmma_e4m3<kOutputs + 4 - kLeading>(stretch_ + kLeading, left,
+                                               values + (2 * kLeading * kTileKeys + key));
     }
     ptx::wgmma_finish();
     ptx::pin(stretch_);
@@ -114,14 +122,14 @@ class Fp8Values {
     }
   }
 
-  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams& params, Rows rows) {
+  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams& params, Rows<Config> rows) {
     // A thread needs more channel maps than it has registers for. So the warp fetches each once,
     // and shares them through its slots of the totals when those have been read.
     using TwoMaps = Vector<ChannelMap, 2>;
     constexpr int kFetches = ceil_div(Config.output_dim(), 64);
     const u32 thread = thread_index();
     const ChannelMap* channels =
-        params.quantized_values.channels + i64(params.key_head_of(rows.head)) * Config.tile_dim;
+        params.quantized_values.channels + i64(rows.job.quantized_head()) * Config.tile_dim();
     TwoMaps fetched[kFetches];
     FOVEAL_UNROLL
     for (int i = 0; i < kFetches; ++i)
@@ -134,7 +142,7 @@ class Fp8Values {
         });
     __syncwarp();
     FOVEAL_UNROLL
-    for (int i = 0; i < kFetches; ++i) store(&shared_.totals[i][thread], fetched[i]);
+    for (int i = 0; i < kFetches; ++i) store(&totals(i, thread), fetched[i]);
     __syncwarp();
 
     RowResults<Config> results;
@@ -143,7 +151,7 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       // A NaN in Q or K makes a NaN scale, and so weights of 0: 0 / 0 brings the NaN back.
-      const float sum = mass.sums[row] > 0 ? mass.sums[row] : quiet_nan();
+      const float sum = Config.with_seen || mass.sums[row] > 0 ? mass.sums[row] : quiet_nan();
       inverses[row] = ptx::reciprocal(sum);
       centred_shares[row] = (sum - uncentred[row]) * inverses[row];
       results.log2_sums[row] = mass.references[row] + (__log2f(sum) - Coder::kTopLog2);
@@ -151,14 +159,11 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
       const auto maps =
-          load<TwoMaps>(&shared_.totals[group / 8][thread / 32 * 32 + thread % 4 + group % 8 * 4]);
-      const auto output = [&](int i) {
-        return fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale,
-                    centred_shares[row_of(i)] * maps[i % 2].offset);
-      };
+          load<TwoMaps>(&totals(group / 8, thread / 32 * 32 + thread % 4 + group % 8 * 4));
       FOVEAL_UNROLL
-      for (int i = 4 * group; i < 4 * group + 4; i += 2) {
-        results.pairs[i / 2] = ptx::pack_pair<Config.element>(output(i), output(i + 1));
+      for (int i = 4 * group; i < 4 * group + 4; ++i) {
+        results.outputs[i] = fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale,
+                                  centred_shares[row_of(i)] * maps[i % 2].offset);
       }
     }
     return results;
@@ -166,6 +171,8 @@ class Fp8Values {
 
  private:
   using Coder = Select<Config.unbiased_sums, NearestCoder, DirectCoder>;
+
+  static constexpr int kLeading = Config.leading_channels() / 2;
 
   /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.
   static constexpr int kStretchTiles = 16;
@@ -184,11 +191,11 @@ class Fp8Values {
 
   /// Flushes and moves the references, as far as this tile needs, and says whether it did.
   /// The whole warp comes here.
-  FOVEAL_DEVICE bool adapt(const float (&thread_tops)[2], int tile) {
+  FOVEAL_DEVICE bool adapt(const float (&thread_tops)[2], int count) {
     const float rises[2] = {thread_tops[0] - mass_.references[0],
                             thread_tops[1] - mass_.references[1]};
-    const float faint = tile == 1 ? kFaintAfterFirst : kFaint;
-    const bool flush = (tile > 0 & tile % kStretchTiles == 0) | any_quad(rises[0] < -faint) |
+    const float faint = count == 1 ? kFaintAfterFirst : kFaint;
+    const bool flush = (count > 0 & count % kStretchTiles == 0) | any_quad(rises[0] < -faint) |
                        any_quad(rises[1] < -faint);
     if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return false;
 
@@ -229,15 +236,15 @@ class Fp8Values {
   /// Beside a dominant key, the faint keys of its tile have no code, or one that the accumulator
   /// truncates away. This adds their mass to the sums, so that they count with V's mean for a
   /// value.
-  template <bool Edge>
-  FOVEAL_DEVICE void weigh_vanishing(Scores<int>& scores) {
+  template <bool Edge, class Raw>
+  FOVEAL_DEVICE void weigh_vanishing(Scores<Raw>& scores) {
     constexpr float kVanishing = -13.25F;
     float lost[2] = {};
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
       const int row = row_of(i);
-      const float rise =
-          fmaf(scores.to_float<Edge>(scores.raw[i]), scores.scale[row], -mass_.references[row]);
+      const float rise = fmaf(scores.template to_float<Edge>(scores.raw[i]), scores.scale[row],
+                              -mass_.references[row]);
       if (!(rise < kVanishing)) continue;
       lost[row] += ptx::exp2(rise);
       // NearestCoder reaches lower, and the keys before the dominant one would count twice.
@@ -246,6 +253,10 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row)
       mass_.sums[row] += quad_sum(lost[row]) * exp2f(Coder::kTopLog2);
+  }
+
+  FOVEAL_DEVICE Vector<float, 4>& totals(int group, u32 thread) const {
+    return shelf_.template at<Vector<float, 4>>(group, thread);
   }
 
   /// Of the weights of the keys that are not centred.
@@ -282,18 +293,19 @@ class Fp8Values {
     shared_.total_uncentred[thread] = uncentred;
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
-      Vector<float, 4> total = shared_.totals[group][thread];
+      Vector<float, 4> total = totals(group, thread);
       FOVEAL_UNROLL
       for (int i = 0; i < 4; ++i) {
         total[i] = total[i] * total_factors[row_of(i)] +
                    stretch_[4 * group + i] * stretch_factors[row_of(i)];
       }
-      keep(group, total, shared_.totals[group][thread]);
+      keep(group, total, totals(group, thread));
     }
     return mass;
   }
 
   Shared& shared_;
+  Shelf<Config> shelf_;
   float stretch_[kOutputs + 4] = {};  // The last four come from the tally channels.
   Mass mass_;
 };

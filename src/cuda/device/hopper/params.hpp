@@ -1,55 +1,28 @@
-// What the host tells the Hopper forward kernel, and the sizes on which the two must agree.
+// What the host tells the Hopper forward kernel at each launch.
 #pragma once
 
-#include "common/mask.hpp"
-#include "common/tile_schedule.hpp"
-#include "cuda/device/operands.hpp"
+#include "cuda/device/hopper/config.hpp"
+#include "cuda/device/survey/params.hpp"
 
 namespace foveal::cuda {
-
-inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWarpgroupQueries = 64;
-/// Warpgroups that compute. With three, two keep the tensor cores busy while one does softmax.
-inline constexpr int kConsumers = 3;
-inline constexpr int kBlockQueries = kConsumers * kWarpgroupQueries;
-inline constexpr int kForwardThreads = (kConsumers + 1) * kWarpgroupThreads;
-
-/// The copy engine swizzles rows of at most 128 bytes, so wider tiles lie in panels of that width.
-inline constexpr int kPanelRowBytes = 128;
-
-struct ForwardConfig {
-  DType element;
-  int key_dim, value_dim;  ///< The caller's: multiples of 8.
-  int tile_dim;      ///< 64 or 128. Both are padded to it with zeros, but only on the chip or in 8
-                     ///< bits.
-  bool sliding;      ///< Whether the mask has a left edge.
-  bool int8_scores;  ///< Otherwise Q·K is taken in the input type.
-  bool fp8_values;   ///< Otherwise P·V is.
-  bool unbiased_sums;  ///< With FP8 values: slower weights, whose sums make a log-sum-exp.
-  bool take_turns;     ///< Whether the consumers are kept out of step by barriers.
-  int stages;          ///< Tiles of K, and of V, in shared memory.
-
-  [[nodiscard]] FOVEAL_INLINE constexpr int output_dim() const {
-    return padded_value_dim(value_dim);
-  }
-  [[nodiscard]] FOVEAL_INLINE constexpr int key_row_bytes() const {
-    return tile_dim * (int8_scores ? 1 : 2);
-  }
-  [[nodiscard]] FOVEAL_INLINE constexpr int value_stage_bytes() const {
-    return fp8_values ? value_tile_bytes(value_dim) : 2 * kTileKeys * tile_dim;
-  }
-  /// The kernel checks this against the structure that it lays out.
-  [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
-    constexpr int kBarriersAndScales = 2048;
-    const int total_row_bytes = fp8_values ? 4 * output_dim() + 32 : 2 * output_dim();
-    return kBlockQueries * (key_row_bytes() + total_row_bytes) +
-           stages * (kTileKeys * key_row_bytes() + value_stage_bytes()) + kBarriersAndScales;
-  }
-};
 
 /// The driver's opaque description of a tensor to the copy engine.
 struct alignas(128) TensorMap {
   u64 words[16];
+};
+
+/// A factor on Q·K, times log2(e), as sign * log2. The sign (1, -1 or 0) goes into Q and the rest
+/// is positive, so the largest product is the largest score, and -inf stays -inf.
+struct ScoreScale {
+  float whole;
+  float sign;
+  float log2;
+
+  static FOVEAL_INLINE constexpr ScoreScale of(float factor) {
+    constexpr float kSmallest = 0x1p-149F;
+    const float sign = factor < 0 ? -1.0F : factor > 0 ? 1.0F : 0.0F;
+    return {factor, sign, larger(factor * sign * kLog2E, kSmallest)};  // Keeps a NaN.
+  }
 };
 
 struct ForwardParams {
@@ -57,21 +30,24 @@ struct ForwardParams {
   QuantizedKeys quantized_keys;
   QuantizedValues quantized_values;
   TensorView query, output;
-  float* lse;  ///< May be null.
-  Mask mask;
+  float* lse;   ///< May be null.
+  u8* shelves;  ///< Of each worker, unless they are on the chip.
+  int queries;  ///< These two are the tensors'.
+  int keys;
+  SequenceTable table;
   TileSchedule schedule;
   Divisor key_heads;   ///< Of one batch item.
   Divisor group_size;  ///< Query heads to a key head.
-  float scale;
-  /// scale * log2(e) = scale_sign * scale_log2. The sign (1, -1 or 0) goes into Q and the factor
-  /// is positive, so the largest product is the largest score, and -inf stays -inf.
-  float scale_sign;
-  float scale_log2;
+  ScoreScale scale;
+  ScoreTerms terms;
+  float cap_log2, inverse_cap_log2;
 
-  /// Both heads are counted through the whole batch.
-  [[nodiscard]] FOVEAL_INLINE int key_head_of(int query_head) const {
-    return query_head / group_size;
-  }
+  // The rest is for the scout.
+  Tickets* tickets;
+  BlockLine line;   ///< Of sequences that are alike.
+  int cached_keys;  ///< How many keys, of all heads, are to share the cache. 0 takes one head.
+  SeenKeys seen;
+  MaskSummary summary;  ///< May have no data.
 };
 
 }  // namespace foveal::cuda

@@ -1,61 +1,99 @@
-// A consumer thread's two query rows: where they are, and their way in and out of global memory.
+// A consumer thread's two query rows: where they are, and their way in from global memory.
 #pragma once
 
 #include "cuda/device/fragment.cuh"
-#include "cuda/device/hopper/params.hpp"
+#include "cuda/device/hopper/job.cuh"
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/quantize.cuh"
 
 namespace foveal::cuda {
 
-/// Without a left edge, the compiler drops all work on one.
-template <ForwardConfig Config>
-FOVEAL_DEVICE Mask mask_of(const ForwardParams& params) {
-  Mask mask = params.mask;
-  if constexpr (!Config.sliding) mask.floor = Mask::kNoFloor;
-  return mask;
+FOVEAL_DEVICE int row_in_warpgroup(int row) {
+  return thread_index() % kWarpgroupThreads / 32 * 16 + lane_index() / 4 + 8 * row;
 }
 
+template <ForwardConfig Config>
 struct Rows {
-  int head;         ///< Counted through the whole batch.
+  Job<Config> job;
   int first_query;  ///< Of the warpgroup.
 
-  static FOVEAL_DEVICE int in_warpgroup(int row) {
-    return thread_index() % kWarpgroupThreads / 32 * 16 + lane_index() / 4 + 8 * row;
+  /// A consumer that a short block leaves out gets rows past the end.
+  static FOVEAL_DEVICE Rows of(Job<Config> job, int consumer) {
+    const QueryBlock block = job.block();
+    const int offset = consumer * kWarpgroupQueries;
+    return {job, offset < block.queries ? block.first_query + offset : job.band().queries};
   }
-  FOVEAL_DEVICE int query(int row) const { return first_query + in_warpgroup(row); }
 
-  /// The row's log-sum-exp, for the one lane that writes it; otherwise null.
-  FOVEAL_DEVICE float* lse(const ForwardParams& params, int row) const {
-    const bool mine = params.lse && query(row) < params.mask.queries && lane_index() % 4 == 0;
-    return mine ? params.lse + i64(head) * params.mask.queries + query(row) : nullptr;
+  /// Counted through the whole batch.
+  FOVEAL_DEVICE int head() const { return job.block().head; }
+  FOVEAL_DEVICE int query(int row) const { return first_query + row_in_warpgroup(row); }
+  FOVEAL_DEVICE int end_query() const { return job.band().queries; }
+  FOVEAL_DEVICE KeyTiles key_tiles() const {
+    return band_of<Config>(job).key_tiles(first_query, kWarpgroupQueries, kTileKeys);
+  }
+
+  /// The keys of a tile that the band shows.
+  FOVEAL_DEVICE Visible in_band(int tile) const {
+    const Mask band = band_of<Config>(job).from_key(tile * kTileKeys);
+    const int word = lane_index() % 4, first = query(0);
+    Visible visible;
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      visible[row] = KeyBits::word_below(word, band.key_end(first + 8 * row));
+      if constexpr (Config.sliding)
+        visible[row] &= ~KeyBits::word_below(word, band.key_begin(first + 8 * row));
+    }
+    return visible;
+  }
+
+  // From a [sequences, heads] table.
+  FOVEAL_DEVICE float of_head(const ForwardParams& params, const ElementView& table,
+                              float if_absent) const {
+    return job.index() < 0 ? if_absent
+                           : table.of_head(job.index(), head() % params.query.heads, if_absent);
+  }
+  FOVEAL_DEVICE float of_key_head(const ForwardParams& params, const ElementView& table) const {
+    return job.index() < 0 ? 1 : table.of_head(job.index(), job.key_head() % params.key_heads, 1);
+  }
+
+  FOVEAL_DEVICE ScoreScale scale(const ForwardParams& params) const {
+    if constexpr (!Config.scaled_inputs()) return params.scale;
+    return ScoreScale::of(params.scale.whole * of_head(params, params.terms.query_scale, 1) *
+                          of_key_head(params, params.terms.key_scale));
   }
 };
 
-/// Q in registers, on its way to shared memory. The lanes of a quad take 16-byte chunks in turn.
+/// Starts 64 rows of Q towards the L2 cache, so that a later fetch does not wait for memory. The
+/// caller is one of `Threads`.
+template <int Threads, ForwardConfig Config>
+FOVEAL_DEVICE void prefetch_queries(const ForwardParams& params, Rows<Config> rows) {
+  constexpr int kRowBytes = Config.key_dim * bytes_of(Config.input);
+  constexpr int kParts = kRowBytes <= 256 ? 2 : 4;
+  const u8* head = params.query.head_start(rows.head());
+#pragma unroll 1
+  for (u32 part = thread_index() % Threads; part < kWarpgroupQueries * kParts; part += Threads) {
+    const int query = rows.first_query + part / kParts;
+    if (query < rows.end_query()) {
+      ptx::prefetch(head + query * params.query.token_stride_bytes +
+                    part % kParts * (kRowBytes / kParts));
+    }
+  }
+}
+
+/// Q in registers, on its way to shared memory. The lanes of a quad take eight channels in turn.
 template <ForwardConfig Config>
 struct QueryChunks {
   static constexpr int kCount = ceil_div(Config.key_dim, 32);
-  using Chunk = Channels<Config.element, 8>;
 
-  Chunk chunks[2][kCount];
+  Channels<Config.element(), 8> chunks[2][kCount];
 
   static FOVEAL_DEVICE int first_channel(int chunk) { return 32 * chunk + 8 * (lane_index() % 4); }
 
-  /// Starts the rows towards the L2 cache, so that a later fetch() does not wait for memory.
-  static FOVEAL_DEVICE void prefetch(const ForwardParams& params, Rows rows) {
-    const u32 thread = thread_index() % kWarpgroupThreads;
-    const int query = rows.first_query + thread / 2;
-    if (query < params.mask.queries) {
-      ptx::prefetch(params.query.head_start(rows.head) + query * params.query.token_stride_bytes +
-                    thread % 2 * Config.key_dim);
-    }
-  }
-
   /// Rows and channels past the end are zero. A warp reads only the rows that it will write, so the
   /// output may be Q itself.
-  FOVEAL_DEVICE void fetch(const ForwardParams& params, Rows rows) {
-    const u8* head = params.query.head_start(rows.head) + 2 * first_channel(0);
+  FOVEAL_DEVICE void fetch(const ForwardParams& params, Rows<Config> rows) {
+    constexpr int kBytes = bytes_of(Config.input);
+    const u8* head = params.query.head_start(rows.head()) + kBytes * first_channel(0);
     const int first = rows.query(0);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -65,47 +103,11 @@ struct QueryChunks {
       for (int i = 0; i < kCount; ++i) {
         chunks[row][i] = {};
         const bool inside = 32 * i + 32 <= Config.key_dim || first_channel(i) < Config.key_dim;
-        if (inside && query < params.mask.queries) chunks[row][i] = load<Chunk>(token + 64 * i);
+        if (inside && query < rows.end_query())
+          chunks[row][i] = load_channels<Config.input, 8>(token + 32 * kBytes * i);
       }
     }
   }
 };
-
-/// What a thread holds of its rows' results.
-template <ForwardConfig Config>
-struct RowResults {
-  u32 pairs[Config.output_dim() / 4];  ///< The output in its final type, in fragment order.
-  float log2_sums[2];                  ///< Of 2^score.
-};
-
-/// Rows that see no key get 0.
-template <ForwardConfig Config>
-FOVEAL_DEVICE void store_output(const ForwardParams& params, Rows rows,
-                                const RowResults<Config>& results) {
-  // Neighbouring lanes trade halves, so that a quad fills a whole 32-byte sector with each store.
-  const u32 lane = lane_index();
-  const bool odd = lane % 2 == 1;
-  constexpr int kStores = ceil_div(Config.value_dim, 16);
-  const auto inside = [&](int i) { return 16 * i + 16 <= Config.value_dim || !odd; };
-  u8* head = params.output.head_start(rows.head) + (lane % 2 * 16 + lane % 4 / 2 * 8);
-  FOVEAL_UNROLL
-  for (int row = 0; row < 2; ++row) {
-    const int query = rows.query(row);
-    u8* token = head + query * params.output.token_stride_bytes;
-    FOVEAL_UNROLL
-    for (int i = 0; i < kStores; ++i) {
-      const u32 left = results.pairs[4 * i + row], right = results.pairs[4 * i + row + 2];
-      const u32 traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-      const Vector<u32, 2> channels{odd ? traded : left, odd ? right : traded};
-      if (inside(i) && query < params.mask.queries) store(token + 32 * i, channels);
-    }
-    if (query < params.mask.queries && mask_of<Config>(params).is_blind(query)) {
-      FOVEAL_UNROLL
-      for (int i = 0; i < kStores; ++i) {
-        if (inside(i)) store(token + 32 * i, Vector<u32, 2>{});
-      }
-    }
-  }
-}
 
 }  // namespace foveal::cuda

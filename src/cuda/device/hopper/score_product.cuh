@@ -8,34 +8,36 @@
 
 namespace foveal::cuda {
 
-/// Q and K in the input type.
+/// Q and K in 16 bits.
 template <ForwardConfig Config>
 class WideScores {
  public:
   static constexpr int kLoadBytes = kTileKeys * Config.key_row_bytes();
 
   struct alignas(1024) Shared {
-    u8 queries[kConsumers][kWarpgroupQueries * Config.key_row_bytes()];
+    u8 queries[Config.consumers][kWarpgroupQueries * Config.key_row_bytes()];
     u8 keys[Config.stages][kLoadBytes];
   };
 
   static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
-                                      KeyTile tile, u32 barrier) {
-    copy_panels<Config.tile_dim>(shared.keys[stage], params.key_map, params, tile, barrier);
+                                      const Job<Config>& job, int tile, u32 barrier) {
+    copy_panels(shared.keys[stage], params.key_map, params, job, tile, barrier);
   }
 
-  FOVEAL_DEVICE WideScores(Shared& shared, int consumer, const ForwardParams& params, Rows,
-                           const QueryChunks<Config>& query)
-      : shared_(shared), consumer_(consumer), scale_log2_(params.scale_log2) {
-    const int first_row = Rows::in_warpgroup(0), first_byte = 2 * query.first_channel(0);
-    const u32 sign = ptx::pack_pair<Config.element>(params.scale_sign, params.scale_sign);
+  FOVEAL_DEVICE WideScores(Shared& shared, int consumer, const ForwardParams& params,
+                           Rows<Config> rows, const QueryChunks<Config>& query)
+      : shared_(shared), consumer_(consumer) {
+    const ScoreScale scale = rows.scale(params);
+    scale_log2_ = scale.log2;
+    const int first_row = row_in_warpgroup(0), first_byte = 2 * query.first_channel(0);
+    const u32 sign = ptx::pack_pair<Config.element()>(scale.sign, scale.sign);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       FOVEAL_UNROLL
       for (int i = 0; i < query.kCount; ++i) {
         auto chunk = query.chunks[row][i].pairs;
         FOVEAL_UNROLL
-        for (u32& pair : chunk.items) pair = ptx::multiply_pair<Config.element>(pair, sign);
+        for (u32& pair : chunk.items) pair = ptx::multiply_pair<Config.element()>(pair, sign);
         store(shared.queries[consumer] + i / 2 * kQueryPanelBytes + 8 * row * kPanelRowBytes +
                   swizzled<kPanelRowBytes>(first_row, first_byte + i % 2 * 64),
               chunk);
@@ -51,8 +53,8 @@ class WideScores {
     FOVEAL_UNROLL
     for (int byte = 0; byte < 2 * Config.key_dim; byte += 32) {
       const int panel = byte / kPanelRowBytes, within = byte % kPanelRowBytes;
-      ptx::wgmma<Config.element>(scores.raw, queries + (panel * kQueryPanelBytes + within),
-                                 keys + (panel * kPanelBytes + within), byte > 0);
+      ptx::wgmma<Config.element()>(scores.raw, queries + (panel * kQueryPanelBytes + within),
+                                   keys + (panel * kPanelBytes + within), byte > 0);
     }
     ptx::wgmma_finish();
     ptx::pin(scores.raw);
@@ -60,7 +62,7 @@ class WideScores {
     return scores;
   }
 
-  static FOVEAL_DEVICE void store_lse(float* address, float lse) { *address = lse; }
+  FOVEAL_DEVICE Vector<float, 2> shifts() const { return {}; }
 
  private:
   static constexpr int kQueryPanelBytes = kWarpgroupQueries * kPanelRowBytes;
@@ -74,32 +76,34 @@ class WideScores {
 template <ForwardConfig Config>
 class Int8Scores {
  public:
-  static constexpr int kCodeBytes = kTileKeys * Config.tile_dim;
+  static constexpr int kCodeBytes = kTileKeys * Config.tile_dim();
   static constexpr int kScaleBytes = kKeyScalesPerTile * sizeof(float);
   static constexpr int kLoadBytes = kCodeBytes + kScaleBytes;
 
   struct alignas(1024) Shared {
-    u8 queries[kConsumers][kWarpgroupQueries * Config.tile_dim];
+    u8 queries[Config.consumers][kWarpgroupQueries * Config.tile_dim()];
     u8 keys[Config.stages][kCodeBytes];
     float key_scales[Config.stages][kKeyScalesPerTile];
     /// Of each quad's two rows. The main loop has no registers for them.
-    Vector<float, 2> query_scales[kConsumers * kWarpgroupThreads / 4];
+    Vector<float, 2> query_scales[Config.consumer_threads() / 4];
+    Vector<float, 2> shifts[Config.consumer_threads() / 4];
   };
 
   static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
-                                      KeyTile tile, u32 barrier) {
+                                      const Job<Config>& job, int tile, u32 barrier) {
     const QuantizedKeys& keys = params.quantized_keys;
-    const i64 slot = tile.in_batch(params);
+    const i64 slot = job.first_slot() + tile;
     ptx::copy_bytes(ptx::shared_address(shared.keys[stage]), keys.codes + slot * kCodeBytes,
                     kCodeBytes, barrier);
     ptx::copy_bytes(ptx::shared_address(shared.key_scales[stage]),
                     keys.scales + slot * kKeyScalesPerTile, kScaleBytes, barrier);
   }
 
-  FOVEAL_DEVICE Int8Scores(Shared& shared, int consumer, const ForwardParams& params, Rows rows,
-                           const QueryChunks<Config>& query)
+  FOVEAL_DEVICE Int8Scores(Shared& shared, int consumer, const ForwardParams& params,
+                           Rows<Config> rows, const QueryChunks<Config>& query)
       : shared_(shared), consumer_(consumer) {
-    const int first_row = Rows::in_warpgroup(0), first_byte = query.first_channel(0);
+    const ScoreScale scale = rows.scale(params);
+    const int first_row = row_in_warpgroup(0), first_byte = query.first_channel(0);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       Mixed<8> mixed[QueryChunks<Config>::kCount];
@@ -112,26 +116,29 @@ class Int8Scores {
       const Quantum quantum(quad_reduce(reach, ptx::max_or_nan), kInt8Max);
       if (lane_index() % 4 == 0) {
         shared.query_scales[thread_index() / 4][row] =
-            quantum.step * kMixedProductGain * params.scale_log2;
+            quantum.step * kMixedProductGain * scale.log2;
       }
       FOVEAL_UNROLL
       for (int i = 0; i < query.kCount; ++i) {
-        store(shared.queries[consumer] + 8 * row * Config.tile_dim +
-                  swizzled<Config.tile_dim>(first_row, first_byte + 32 * i),
-              mixed[i].int8_codes(quantum.inverse * params.scale_sign));
+        store(shared.queries[consumer] +
+                  offset_of(kWarpgroupQueries, 32 * i) / kRowBytes * kRowBytes +
+                  8 * row * kRowBytes +
+                  swizzled<kRowBytes>(first_row, first_byte + 32 * i % kRowBytes),
+              mixed[i].int8_codes(quantum.inverse * scale.sign));
       }
     }
-    if (params.lse) park_mean_scores(params, rows, query);
+    if (Config.softcap || Config.sinks || params.lse) find_shifts(params, rows, query, scale.whole);
   }
 
   FOVEAL_DEVICE Scores<int> multiply(int stage) const {
-    const auto queries = ptx::Descriptor::of<Config.tile_dim>(shared_.queries, consumer_);
-    const auto keys = ptx::Descriptor::of<Config.tile_dim>(shared_.keys, stage);
+    const auto queries = ptx::Descriptor::of<kRowBytes>(shared_.queries, consumer_);
+    const auto keys = ptx::Descriptor::of<kRowBytes>(shared_.keys, stage);
     Scores<int> scores;
     ptx::wgmma_begin();
     FOVEAL_UNROLL
     for (int byte = 0; byte < Config.key_dim; byte += 32) {
-      ptx::wgmma_int8(scores.raw, queries + byte, keys + byte, byte > 0);
+      ptx::wgmma_int8(scores.raw, queries + offset_of(kWarpgroupQueries, byte),
+                      keys + offset_of(kTileKeys, byte), byte > 0);
     }
     const float key_scale = shared_.key_scales[stage][lane_index() % 4];
     const Vector<float, 2> query_scales = shared_.query_scales[thread_index() / 4];
@@ -144,16 +151,23 @@ class Int8Scores {
     return scores;
   }
 
-  static FOVEAL_DEVICE void store_lse(float* address, float lse) { *address += lse; }
+  /// Centring K took scale * q · mean from every score of a row. This is found only where it
+  /// matters: for a log-sum-exp, a sink or a cap.
+  FOVEAL_DEVICE Vector<float, 2> shifts() const { return shared_.shifts[thread_index() / 4]; }
 
  private:
-  /// Centring K took scale * q · mean from every score of a row. That waits in the row's
-  /// log-sum-exp until store_lse(), since the main loop has no register to spare.
-  static FOVEAL_DEVICE void park_mean_scores(const ForwardParams& params, Rows rows,
-                                             const QueryChunks<Config>& query) {
+  static constexpr int kRowBytes = smaller(Config.tile_dim(), kPanelRowBytes);
+
+  /// Of a byte of the first row of a tile.
+  static FOVEAL_DEVICE constexpr int offset_of(int rows, int byte) {
+    return byte / kRowBytes * rows * kRowBytes + byte % kRowBytes;
+  }
+
+  FOVEAL_DEVICE void find_shifts(const ForwardParams& params, Rows<Config> rows,
+                                 const QueryChunks<Config>& query, float scale) {
     float products[2] = {};
     const float* means =
-        params.quantized_keys.means + i64(params.key_head_of(rows.head)) * Config.tile_dim;
+        params.quantized_keys.means + i64(rows.job.quantized_head()) * Config.tile_dim();
     FOVEAL_UNROLL
     for (int i = 0; i < query.kCount; ++i) {
       const auto mean = load<Vector<float, 8>>(means + query.first_channel(i));
@@ -163,11 +177,8 @@ class Int8Scores {
         products[1] = fmaf(query.chunks[1][i][c], mean[c], products[1]);
       }
     }
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float score = quad_sum(products[row]) * params.scale;
-      if (float* lse = rows.lse(params, row)) *lse = score;
-    }
+    const Vector<float, 2> shifts{quad_sum(products[0]) * scale, quad_sum(products[1]) * scale};
+    if (lane_index() % 4 == 0) shared_.shifts[thread_index() / 4] = shifts;
   }
 
   Shared& shared_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/device/hopper/params.hpp"
+#include "cuda/device/hopper/config.hpp"
 #include "cuda/device/ptx/sync.cuh"
 
 namespace foveal::cuda {
@@ -8,24 +8,25 @@ namespace foveal::cuda {
 /// Lets the consumers through a stretch of code one at a time, in a fixed order. Left alone they
 /// tend to stay in step, all at their softmax while the tensor cores idle. Every consumer must take
 /// the same number of turns.
-template <bool Enabled>
+template <ForwardConfig Config>
 class Turns {
  public:
   FOVEAL_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == kConsumers - 1) pass_on();
+    if (consumer == Config.consumers - 1) pass_on();
   }
 
   FOVEAL_DEVICE void await() const {
-    if constexpr (Enabled) ptx::sync_threads(kFirstBarrier + consumer_, kThreads);
+    if constexpr (Config.turn != Turn::none) ptx::sync_threads(kFirstBarrier + consumer_, kThreads);
   }
 
   FOVEAL_DEVICE void pass_on() const {
-    const int next = consumer_ == kConsumers - 1 ? 0 : consumer_ + 1;
-    if constexpr (Enabled) ptx::signal_threads(kFirstBarrier + next, kThreads);
+    const int next = consumer_ == Config.consumers - 1 ? 0 : consumer_ + 1;
+    if constexpr (Config.turn != Turn::none) ptx::signal_threads(kFirstBarrier + next, kThreads);
   }
 
  private:
-  static constexpr int kFirstBarrier = 1 + kConsumers;  // After the block's, and each consumer's.
+  static constexpr int kFirstBarrier =
+      1 + Config.consumers;  // After the block's, and each consumer's.
   static constexpr int kThreads = 2 * kWarpgroupThreads;
 
   int consumer_;

@@ -1,8 +1,9 @@
-// The policy for softmax and P·V in the input type.
+// The policy for softmax and P·V in 16 bits.
 #pragma once
 
+#include "cuda/device/hopper/output.cuh"
 #include "cuda/device/hopper/panels.cuh"
-#include "cuda/device/hopper/rows.cuh"
+#include "cuda/device/hopper/shelf.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
 
 namespace foveal::cuda {
@@ -12,27 +13,24 @@ namespace foveal::cuda {
 template <ForwardConfig Config>
 class WideValues {
  public:
-  static constexpr int kLoadBytes = Config.value_stage_bytes();
-
   struct alignas(1024) Shared {
-    u8 values[Config.stages][kLoadBytes];
-    Vector<u32, 4> banked[Config.output_dim() / 16][kConsumers * kWarpgroupThreads];  // BF16 pairs.
+    u8 values[Config.stages][Config.value_stage_bytes()];
   };
 
   struct Weights {
-    u32 pairs[kTileKeys / 4];
+    u32 words[kTileKeys / 4];
   };
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
-                                        KeyTile tile, u32 barrier) {
-    copy_panels<Config.tile_dim>(shared.values[stage], params.value_map, params, tile, barrier);
+                                        const Job<Config>& job, int tile, u32 barrier) {
+    copy_panels(shared.values[stage], params.value_map, params, job, tile, barrier);
   }
 
-  FOVEAL_DEVICE explicit WideValues(Shared& shared) : shared_(shared) {}
+  FOVEAL_DEVICE WideValues(Shared& shared, Shelf<Config> shelf) : shared_(shared), shelf_(shelf) {}
 
   /// Makes room for the tile's largest scores.
   template <bool Edge, class Raw>
-  FOVEAL_DEVICE Scores<float> observe(const Scores<Raw>& given, int /*tile*/) {
+  FOVEAL_DEVICE Scores<float> observe(const Scores<Raw>& given, int /*count*/) {
     Scores<float> scores{.scale = {given.scale[0], given.scale[1]}};
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
@@ -59,28 +57,32 @@ class WideValues {
       const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -bases_[row]));
       const float second = ptx::exp2(fmaf(scores.raw[i + 1], scores.scale[row], -bases_[row]));
       sums_[row] += first + second;
-      weights.pairs[i / 2] = ptx::pack_pair<Config.element>(first, second);
+      weights.words[i / 2] = ptx::pack_pair<Config.element()>(first, second);
     }
     return weights;
   }
 
-  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int tile) {
+  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int count) {
     const auto values = ptx::Descriptor::of<kPanelRowBytes>(shared_.values, stage, kPanelBytes);
-    ptx::pin(weights.pairs);
+    ptx::pin(weights.words);
     ptx::pin(output_);
     ptx::wgmma_begin();
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 16) {
-      ptx::wgmma_transposed<Config.element>(output_, weights.pairs + key / 4,
-                                            values + key * kPanelRowBytes);
+      const u32* left = weights.words + key / 4;
+      const auto right = values + key * kPanelRowBytes;
+      if constexpr (kLeading > 0)
+        ptx::wgmma_transposed<Config.element(), kLeading>(output_, left, right);
+      ptx::wgmma_transposed<Config.element(), kOutputs - kLeading>(
+          output_ + kLeading, left, right + kLeading / 32 * kPanelBytes);
     }
     ptx::wgmma_finish();
     ptx::pin(output_);
-    ptx::pin(weights.pairs);
-    if (tile % kBankTiles == kBankTiles - 1) bank();
+    ptx::pin(weights.words);
+    if (count % kBankTiles == kBankTiles - 1) bank();
   }
 
-  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows) {
+  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows<Config>) {
     withdraw();
     RowResults<Config> results;
     float inverses[2];
@@ -90,20 +92,17 @@ class WideValues {
       inverses[row] = ptx::reciprocal(sum);
       results.log2_sums[row] = bases_[row] + __log2f(sum);
     }
-    scale_rows<kOutputs>(output_, inverses);
     FOVEAL_UNROLL
-    for (int i = 0; i < kOutputs; i += 2) {
-      results.pairs[i / 2] = ptx::pack_pair<Config.element>(output_[i], output_[i + 1]);
-    }
+    for (int i = 0; i < kOutputs; ++i) results.outputs[i] = output_[i] * inverses[row_of(i)];
     return results;
   }
 
  private:
   static constexpr int kOutputs = Config.output_dim() / 2;
-  static constexpr int kBankTiles = 64;
+  static constexpr int kLeading = Config.leading_channels() / 2;
   /// A new maximum gets the weight 2^kTopExponent. In float16 that keeps a long faint tail out of
   /// the subnormals; bfloat16 has range below, and needs it above, for large values.
-  static constexpr float kTopExponent = Config.element == DType::float16 ? 7 : -8;
+  static constexpr float kTopExponent = Config.element() == DType::float16 ? 7 : -8;
   static constexpr float kMaxExponent = kTopExponent + 8;
 
   FOVEAL_DEVICE bool overflows(int row, float top) const {
@@ -138,7 +137,7 @@ class WideValues {
     scale_rows<Scores<float>::kCount>(scores.raw, factors);
   }
 
-  /// Moves the leading bits of the output to shared memory, without error. The tensor cores
+  /// Moves the leading bits of the output to the shelf, without error. The tensor cores
   /// truncate each addition relative to the accumulator, which over 130,000 keys shrinks it by
   /// 0.08%.
   FOVEAL_DEVICE void bank() {
@@ -154,7 +153,7 @@ class WideValues {
         output_[i] -= ptx::unpack_pair<DType::bfloat16>(pair, 0);
         output_[i + 1] -= ptx::unpack_pair<DType::bfloat16>(pair, 1);
       }
-      shared_.banked[group][thread] = pairs;
+      shelf_.template at<Vector<u32, 4>>(group, thread) = pairs;
     }
     bank_factors_[0] = bank_factors_[1] = 1;
   }
@@ -164,7 +163,7 @@ class WideValues {
     const u32 thread = thread_index();
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 8; ++group) {
-      const Channels<DType::bfloat16, 8> banked{shared_.banked[group][thread]};
+      const auto banked = shelf_.template at<Channels<DType::bfloat16, 8>>(group, thread);
       FOVEAL_UNROLL
       for (int i = 8 * group; i < 8 * group + 8; ++i) {
         output_[i] = fmaf(banked[i % 8], bank_factors_[row_of(i)], output_[i]);
@@ -173,6 +172,7 @@ class WideValues {
   }
 
   Shared& shared_;
+  Shelf<Config> shelf_;
   float bank_factors_[2] = {};  // The rescaling since bank(); 0 while nothing is banked.
   float output_[kOutputs] = {};
   float bases_[2] = {-kFloatMax, -kFloatMax};  // Finite, so that a hidden score weighs 0, not NaN.

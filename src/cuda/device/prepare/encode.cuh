@@ -7,47 +7,63 @@
 
 namespace foveal::cuda {
 
-/// A warp takes the 32 keys of a tile that share a scale.
+/// The largest over the 32 keys that share a scale. They are one warp's, or two's in a wide head.
+template <PrepareConfig Config>
+FOVEAL_DEVICE float reach_of_scale(float own) {
+  // As unsigned integers, magnitudes keep their order and NaN is the largest.
+  u32 reach = __reduce_max_sync(kAllLanes, __float_as_uint(own));
+  if constexpr (Span<Config>::kRuns == 32) {
+    __shared__ u32 reaches[2 * kKeyScalesPerTile];
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) reaches[threadIdx.x / 32] = reach;
+    __syncthreads();
+    reach = max(reach, reaches[threadIdx.x / 32 ^ 1]);
+  }
+  return __uint_as_float(reach);
+}
+
 template <PrepareConfig Config>
 FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* summaries) {
   using Work = Span<Config>;
+  constexpr int kDim = Config.tile_dim();
   const QuantizedKeys& result = span.params.quantized_keys;
-  if (span.index == 0 && threadIdx.x < Config.tile_dim) {
-    result.means[i64(span.head) * Config.tile_dim + threadIdx.x] =
-        summaries[threadIdx.x].share_of_mean;
+  if (span.index == 0 && threadIdx.x < kDim) {
+    result.means[i64(span.head) * kDim + threadIdx.x] = summaries[threadIdx.x].share_of_mean;
   }
 
-  const int first_channel = threadIdx.x % 16 * Work::kChannels;
-  const auto key_of = [&](int i) { return int(threadIdx.x / 16) + 8 * i; };
+  const int first_channel = threadIdx.x % Work::kRuns * Work::kChannels;
+  const int key_set = threadIdx.x / Work::kRuns;
   float means[Work::kChannels];
   FOVEAL_UNROLL
   for (int c = 0; c < Work::kChannels; ++c) means[c] = summaries[first_channel + c].share_of_mean;
+  // A NaN in the head reaches every scale, even one whose own keys are all unseen.
+  float least_reach = 0;
+  FOVEAL_UNROLL
+  for (const float mean : means) least_reach += Config.with_seen ? 0 * mean : 0;
 
   for (int tile = span.end_tile - 1; tile >= span.first_tile; --tile) {
     typename Work::Token tokens[Work::kKeys];
     FOVEAL_UNROLL
-    for (int i = 0; i < Work::kKeys; ++i) {
-      tokens[i] = span.token(tile * kTileKeys + key_of(i), first_channel);
-    }
+    for (int i = 0; i < Work::kKeys; ++i)
+      tokens[i] = span.token(tile, key_set + 8 * i, first_channel);
+    const u32 seen = Config.with_seen ? span.seen_of_set(tile, key_set) : KeyBits::kAll;
     Mixed<Work::kChannels> keys[Work::kKeys];
-    float reach = 0;
+    float reach = least_reach;
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i) {
       keys[i] = Mixed<Work::kChannels>::of(tokens[i], means);
-      reach = ptx::max_or_nan(reach, keys[i].reach());
+      if (seen >> 2 * i & 1) reach = ptx::max_or_nan(reach, keys[i].reach());
     }
-    // As unsigned integers, magnitudes keep their order and NaN is the largest.
-    const Quantum quantum(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(reach))),
-                          kInt8Max);
+    const Quantum quantum(reach_of_scale<Config>(reach), kInt8Max);
 
-    const i64 slot = span.tile_in_batch(tile);
-    if (threadIdx.x % 32 == 0)
-      result.scales[slot * kKeyScalesPerTile + threadIdx.x / 32] = quantum.step;
-    u8* codes = result.codes + slot * Work::kTileCodeBytes +
-                swizzled<Config.tile_dim>(key_of(0), first_channel);
+    const i64 slot = span.first_slot + tile;
+    if (threadIdx.x % (2 * Work::kRuns) == 0)
+      result.scales[slot * kKeyScalesPerTile + key_set / 2] = quantum.step;
+    u8* codes =
+        result.codes + slot * (kTileKeys * kDim) + paneled<kTileKeys, kDim>(key_set, first_channel);
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i) {
-      store(codes + 8 * i * Config.tile_dim, keys[i].int8_codes(quantum.inverse));
+      store(codes + 8 * i * smaller(kDim, kPanelRowBytes), keys[i].int8_codes(quantum.inverse));
     }
   }
 }
@@ -55,8 +71,9 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
 template <PrepareConfig Config>
 FOVEAL_DEVICE void encode(const PrepareParams& params) {
   const Span<Config> span(params, gridDim.x - 1 - blockIdx.x);
-  __shared__ ChannelSummary summaries[Config.tile_dim];
-  if (threadIdx.x < Config.tile_dim) summaries[threadIdx.x] = span.head_summary(threadIdx.x);
+  if (span.is_spare()) return;
+  __shared__ ChannelSummary summaries[Config.tile_dim()];
+  if (threadIdx.x < Config.tile_dim()) summaries[threadIdx.x] = span.head_summary(threadIdx.x);
   __syncthreads();
   if (span.of_values) {
     encode_values(span, summaries);

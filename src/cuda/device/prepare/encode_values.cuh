@@ -20,21 +20,20 @@ FOVEAL_DEVICE void finish_values(const Span<Config>& span, const ChannelSummary*
   const PrepareParams& params = span.params;
   __threadfence();  // This block's code sums must be visible before it counts as finished.
   __syncthreads();
-  const bool last =
-      __syncthreads_or(threadIdx.x == 0 &&
-                       atomicAdd(&params.counts[span.head].finished_spans, 1) == params.spans - 1);
+  const bool last = __syncthreads_or(
+      threadIdx.x == 0 && atomicAdd(&params.counts[span.head].finished_spans, 1) == span.count - 1);
   const int channel = threadIdx.x;
-  if (!last || channel >= Config.tile_dim) return;
+  if (!last || channel >= Config.tile_dim()) return;
   __threadfence();
 
   float code_sum = 0;
 #pragma unroll 8
-  for (int i = 0; i < params.spans; ++i) code_sum += __ldcg(&span.summary(i, channel).code_sum);
+  for (int i = 0; i < span.count; ++i) code_sum += __ldcg(&span.code_sum(i, channel));
   const float step = value_quantum(summaries[channel]).step;
   const float mean = summaries[channel].share_of_mean;
   const int uncentred = __ldcg(&params.counts[span.head].uncentred_keys);
-  const float centred = max(1, params.keys - uncentred);
-  params.quantized_values.channels[i64(span.head) * Config.tile_dim + channel] = {
+  const float centred = max(1, summaries[channel].keys - uncentred);
+  params.quantized_values.channels[i64(span.head) * Config.tile_dim() + channel] = {
       step, mean + (mean * (uncentred / centred) - step * (code_sum / centred))};
 }
 
@@ -42,15 +41,14 @@ inline constexpr u8 kE4m3One = 0x38;
 
 /// Finds the keys whose value is under half as long as it would be once centred, such as a sink's.
 /// Centring would turn that value into the mean's opposite, and add an error in scale with the
-/// mean. Returns a byte for each of the thread's keys: kE4m3One if it is to stay as it is, or else
-/// 0.
+/// mean. Returns a byte for each of the thread's keys: kE4m3One to leave it as it is, or else 0.
 template <PrepareConfig Config>
 FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
     const Span<Config>& span, int tile,
     const typename Span<Config>::Token (&tokens)[Span<Config>::kKeys],
     const float (&means)[Span<Config>::kChannels]) {
   using Work = Span<Config>;
-  __shared__ Vector<float, 4> margins[kPrepareThreads / 8][4][8];  // [channels][quarter][keys]
+  __shared__ Vector<float, 4> margins[Work::kRuns][4][8];  // [channels][quarter][keys]
   __shared__ Vector<u32, 4> marks[8];
   FOVEAL_UNROLL
   for (int quarter = 0; quarter < 4; ++quarter) {
@@ -67,13 +65,14 @@ FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
   }
   __syncthreads();
 
-  const int run = threadIdx.x / 16, position = threadIdx.x % 16;
+  const int run = threadIdx.x / 16 % 8, position = threadIdx.x % 16;
   float margin = 0;
   FOVEAL_UNROLL
   for (const auto& part : margins) margin += part[position / 4][run][position % 4];
-  const int key = tile * kTileKeys + 16 * run + operand_key(position);
-  const bool uncentred = key < span.params.keys && margin > 0 && is_finite(margin);
-  reinterpret_cast<u8*>(marks)[threadIdx.x] = uncentred ? kE4m3One : 0;
+  const bool mine = threadIdx.x < kTileKeys;
+  const bool uncentred =
+      mine && span.sees(tile, 16 * run + operand_key(position)) && margin > 0 && is_finite(margin);
+  if (mine) reinterpret_cast<u8*>(marks)[threadIdx.x] = uncentred ? kE4m3One : 0;
   const int count = __syncthreads_count(uncentred);
   if (threadIdx.x == 0 && count > 0)
     atomicAdd(&span.params.counts[span.head].uncentred_keys, count);
@@ -95,18 +94,15 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
   }
 
   for (int tile = span.end_tile - 1; tile >= span.first_tile; --tile) {
-    const auto key_at = [&](int position) {
-      return tile * kTileKeys + first_key + operand_key(position);
-    };
     typename Work::Token tokens[Work::kKeys];
-    Vector<u32, 4> real_bytes{};  // Keys past the end get code 0.
+    Vector<u32, 4> real_bytes{};  // Unseen keys get code 0.
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i) {
-      tokens[i] = span.token(key_at(i), first_channel);
-      if (key_at(i) < span.params.keys) real_bytes[i / 4] |= 0xFFU << i % 4 * 8;
+      tokens[i] = span.token(tile, first_key + operand_key(i), first_channel);
+      if (span.sees(tile, first_key + operand_key(i))) real_bytes[i / 4] |= 0xFFU << i % 4 * 8;
     }
     u8* codes = span.params.quantized_values.codes +
-                span.tile_in_batch(tile) * value_tile_bytes(Config.value_dim);
+                i64(span.first_slot + tile) * value_tile_bytes(Config.value_dim);
     const Vector<u32, 4> uncentred = find_uncentred(span, tile, tokens, means);
     if (const int tally = threadIdx.x / 8; tally < kTallyChannels) {
       constexpr u32 kOnes = 0x01010101U * kE4m3One;
@@ -145,7 +141,7 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
     for (int lanes = 1; lanes < 8; lanes *= 2) {
       code_sums[c] += __shfl_xor_sync(kAllLanes, code_sums[c], lanes);
     }
-    if (first_key == 0) span.summary(span.index, first_channel + c).code_sum = code_sums[c];
+    if (first_key == 0) span.code_sum(span.index, first_channel + c) = code_sums[c];
   }
   finish_values(span, summaries);
 }

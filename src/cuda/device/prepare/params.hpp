@@ -1,25 +1,30 @@
-// What the host tells the two kernels that turn K and V into 8-bit operands.
+// What the host tells the kernels that turn K and V into operands for the tensor cores.
 #pragma once
 
+#include "common/sequence_table.hpp"
 #include "cuda/device/operands.hpp"
 
 namespace foveal::cuda {
 
 struct PrepareConfig {
-  DType element;
+  DType input;
   int key_dim, value_dim;  ///< The caller's: multiples of 8.
-  int tile_dim;            ///< Both are padded to it with zeros.
   bool with_values;        ///< Otherwise only K is quantised.
+  bool ragged;
+  bool with_seen;  ///< Whether to leave out the keys that SeenKeys lacks.
+
+  [[nodiscard]] FOVEAL_INLINE constexpr int tile_dim() const {
+    return tile_dim_of(key_dim, value_dim);
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int threads() const { return larger(128, tile_dim()); }
 };
 
-inline constexpr int kPrepareThreads = 128;
-
-/// One channel over one span of keys.
+/// One channel over the seen keys of one span.
 struct alignas(16) ChannelSummary {
   float share_of_mean;
   float low;
   float high;
-  float code_sum;  ///< Of V's codes; written by the second kernel.
+  int keys;
 };
 
 /// Of one head of V, counted up by the second kernel.
@@ -32,14 +37,24 @@ struct HeadCounts {
 /// fixed order: floating-point atomics would make results differ from run to run.
 struct PrepareParams {
   TensorView key, value;
-  int heads;  ///< Of the whole batch.
-  int keys;
-  int span_tiles;
-  int spans;
+  SequenceTable table;
+  SeenKeys seen;
+  int all_spans;              ///< Of all heads: as many as there can be.
   ChannelSummary* summaries;  ///< [K, then V][head][span][dim]
+  float* code_sums;           ///< Of V's codes: [head][span][dim]
   HeadCounts* counts;         ///< [head]
   QuantizedKeys quantized_keys;
   QuantizedValues quantized_values;
 };
+
+/// For the kernel that copies FP8 tokens to dense float16.
+struct WidenParams {
+  TensorView from;
+  u8* to;
+  int keys, dim;
+  i64 tokens;  ///< Of all heads.
+};
+
+inline constexpr int kWidenThreads = 256;
 
 }  // namespace foveal::cuda

@@ -1,6 +1,7 @@
 // A preparation block's share of the work.
 #pragma once
 
+#include "cuda/device/find_sequence.cuh"
 #include "cuda/device/prepare/params.hpp"
 #include "cuda/device/quantize.cuh"
 
@@ -8,55 +9,89 @@ namespace foveal::cuda {
 
 template <PrepareConfig Config>
 struct Span {
-  /// A tile is divided into 16 runs of channels and 8 sets of keys, one of each to a thread.
-  static constexpr int kChannels = Config.tile_dim / 16;
+  /// A tile is divided into runs of channels and 8 sets of keys, one of each to a thread.
+  static constexpr int kRuns = Config.threads() / 8;
+  static constexpr int kChannels = Config.tile_dim() / kRuns;
   static constexpr int kKeys = kTileKeys / 8;
-  static constexpr int kTileCodeBytes = kTileKeys * Config.tile_dim;
-  using Token = Channels<Config.element, kChannels>;
+  using Token = Channels<wide_type(Config.input), kChannels>;
 
   const PrepareParams& params;
   bool of_values;
-  int head;
-  int index;
-  int first_tile;
-  int end_tile;
+  int head;          ///< Counted through all sequences.
+  int keys;          ///< Of the sequence.
+  int index, count;  ///< Among the spans of the head.
+  int first_span;    ///< These three are the head's, in the lines of spans, tiles and seen keys.
+  int first_slot;
+  int first_seen;
+  int first_tile, end_tile;
   const u8* tokens;
   i64 token_stride_bytes;
 
   /// Neighbouring blocks take neighbouring heads, which most callers store side by side.
   FOVEAL_DEVICE Span(const PrepareParams& all, u32 block) : params(all) {
     constexpr u32 kOperands = Config.with_values ? 2 : 1;
+    const Divisor heads = params.key.heads;
+    const int own_head = int(block / kOperands) % heads, number = int(block / kOperands) / heads;
+    const int entry = find_sequence<Config.ragged>(params.table, kSpans, number);
+    const TiledSequence sequence = params.table.at<Config.ragged>(entry);
     of_values = block % kOperands == 1;
-    head = block / kOperands % params.heads;
-    index = block / kOperands / params.heads;
-    first_tile = index * params.span_tiles;
-    end_tile = min(first_tile + params.span_tiles, tiles_per_head());
+    head = entry * heads.value() + own_head;
+    keys = sequence.band.keys;
+    index = number - sequence.before[kSpans];
+    count = sequence.sizes[kSpans];
+    first_span = sequence.first(kSpans, heads.value(), own_head);
+    first_slot = sequence.first(kTiles, heads.value(), own_head);
+    first_seen = params.seen.first(sequence, own_head);
+    const int tiles = sequence.sizes[kTiles];
+    first_tile = index * span_tiles(tiles);
+    end_tile = min(first_tile + span_tiles(tiles), tiles);
     const TensorView& tensor = of_values ? params.value : params.key;
-    tokens = tensor.head_start(head);
     token_stride_bytes = tensor.token_stride_bytes;
+    tokens = tensor.head_start(sequence.batch * heads.value() + own_head) +
+             sequence.first_key * token_stride_bytes;
   }
 
-  FOVEAL_DEVICE int tiles_per_head() const { return ceil_div(params.keys, kTileKeys); }
-  FOVEAL_DEVICE i64 tile_in_batch(int tile) const { return i64(head) * tiles_per_head() + tile; }
+  /// The host launches as many blocks as ragged sequences could need.
+  FOVEAL_DEVICE bool is_spare() const { return Config.ragged && count == 0; }
 
   /// Past the end the last key repeats: it changes no range, and no stale memory is ever read.
-  FOVEAL_DEVICE Token token(int key, int first_channel) const {
+  FOVEAL_DEVICE Token token(int tile, int key, int first_channel) const {
     const int dim = of_values ? Config.value_dim : Config.key_dim;
-    if (smaller(Config.key_dim, Config.value_dim) < Config.tile_dim && first_channel >= dim)
+    if (smaller(Config.key_dim, Config.value_dim) < Config.tile_dim() && first_channel >= dim)
       return {};
-    return load<Token>(tokens + min(key, params.keys - 1) * token_stride_bytes + 2 * first_channel);
+    return load_channels<Config.input, kChannels>(
+        tokens + min(tile * kTileKeys + key, keys - 1) * token_stride_bytes +
+        bytes_of(Config.input) * first_channel);
+  }
+
+  FOVEAL_DEVICE bool sees(int tile, int key) const {
+    if constexpr (Config.with_seen) return params.seen.bits[first_seen + tile].has(key);
+    return tile * kTileKeys + key < keys;
+  }
+
+  /// Bit 2i says whether some query sees key set + 8i of the tile.
+  FOVEAL_DEVICE u32 seen_of_set(int tile, int set) const {
+    const int word = KeyBits::word_of(set);
+    const u32 both = Config.with_seen ? params.seen.bits[first_seen + tile].words[word]
+                                      : KeyBits::word_below(word, keys - tile * kTileKeys);
+    return both >> set % 2 & 0x55555555;
   }
 
   FOVEAL_DEVICE ChannelSummary& summary(int span, int channel) const {
-    const i64 row = (i64(of_values) * params.heads + head) * params.spans + span;
-    return params.summaries[row * Config.tile_dim + channel];
+    const i64 row = (of_values ? params.all_spans : 0) + first_span + span;
+    return params.summaries[row * Config.tile_dim() + channel];
+  }
+
+  FOVEAL_DEVICE float& code_sum(int span, int channel) const {
+    return params.code_sums[i64(first_span + span) * Config.tile_dim() + channel];
   }
 
   /// Over all spans of the head, once the first kernel has run.
   FOVEAL_DEVICE ChannelSummary head_summary(int channel) const {
-    ChannelSummary whole{0, infinity(), -infinity()};
+    ChannelSummary whole{0, infinity(), -infinity(), 0};
 #pragma unroll 8
-    for (int span = 0; span < params.spans; ++span) merge(whole, summary(span, channel));
+    for (int span = 0; span < count; ++span) merge(whole, summary(span, channel));
+    if constexpr (Config.with_seen) whole.share_of_mean *= float(keys) / max(whole.keys, 1);
     return whole;
   }
 
@@ -64,6 +99,7 @@ struct Span {
     whole.share_of_mean += part.share_of_mean;  // Carries any NaN.
     whole.low = fminf(whole.low, part.low);
     whole.high = fmaxf(whole.high, part.high);
+    whole.keys += part.keys;
   }
 };
 

@@ -87,6 +87,9 @@ FOVEAL_DEVICE u32 unpack_e4m3(u16 codes) {
   return pair;
 }
 
+/// Two E5M2 codes as a pair of float16, whose high bytes they are.
+FOVEAL_DEVICE u32 unpack_e5m2(u16 codes) { return __byte_perm(codes, 0, 0x1404); }
+
 /// Four integers clamped to [0, 255], the first in the low byte. Takes two instructions.
 FOVEAL_DEVICE u32 pack_saturated_bytes(int a, int b, int c, int d) {
   u32 bytes;

@@ -109,7 +109,7 @@ FOVEAL_DEVICE void wgmma_int8(int (&d)[64], Descriptor a, Descriptor b, bool add
 
 /// `a` is four registers; `b` has d's columns contiguous, as V has in a caller's tensor.
 template <DType E, int Count>
-FOVEAL_DEVICE void wgmma_transposed(float (&d)[Count], const u32* a, Descriptor b) {
+FOVEAL_DEVICE void wgmma_transposed(float* d, const u32* a, Descriptor b) {
   static_assert(Count == 32 || Count == 48 || Count == 64);
   if constexpr (E == DType::float16) {
     FOVEAL_FROM_REGISTERS(32, "m64n64k16.f32.f16.f16", ", 1, 1, 1");
@@ -125,8 +125,10 @@ FOVEAL_DEVICE void wgmma_transposed(float (&d)[Count], const u32* a, Descriptor 
 /// `a` is four registers; `b` has the summed axis contiguous. The sums keep only about 13 bits,
 /// and are truncated, not rounded.
 template <int Count>
-FOVEAL_DEVICE void wgmma_e4m3(float (&d)[Count], const u32* a, Descriptor b) {
-  static_assert(Count == 36 || Count == 52 || Count == 68);
+FOVEAL_DEVICE void wgmma_e4m3(float* d, const u32* a, Descriptor b) {
+  static_assert(Count == 32 || Count == 36 || Count == 52 || Count == 64 || Count == 68);
+  FOVEAL_FROM_REGISTERS(32, "m64n64k32.f32.e4m3.e4m3", ", 1, 1");
+  FOVEAL_FROM_REGISTERS(64, "m64n128k32.f32.e4m3.e4m3", ", 1, 1");
   FOVEAL_FROM_REGISTERS(36, "m64n72k32.f32.e4m3.e4m3", ", 1, 1");
   FOVEAL_FROM_REGISTERS(52, "m64n104k32.f32.e4m3.e4m3", ", 1, 1");
   FOVEAL_FROM_REGISTERS(68, "m64n136k32.f32.e4m3.e4m3", ", 1, 1");

@@ -1,0 +1,108 @@
+// What is compiled into a Hopper forward kernel, and the sizes on which host and device must agree.
+#pragma once
+
+#include "cuda/device/operands.hpp"
+
+namespace foveal::cuda {
+
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupQueries = 64;
+/// With 16-bit values, the output is set aside after this many tiles. See WideValues::bank().
+inline constexpr int kBankTiles = 64;
+
+/// How an added tensor is read.
+enum class TermLayout {
+  absent,
+  paired,     ///< Two neighbouring keys with one aligned load.
+  scattered,  ///< One at a time, with any strides and blocks.
+};
+
+struct TermConfig {
+  TermLayout layout = TermLayout::absent;
+  DType dtype = DType::float32;
+
+  [[nodiscard]] FOVEAL_INLINE constexpr bool present() const {
+    return layout != TermLayout::absent;
+  }
+};
+
+/// The stretch of each tile that the consumers take turns at, to keep them out of step.
+enum class Turn { none, maxima, softmax };
+
+struct ForwardConfig {
+  DType input, output;
+  int key_dim, value_dim;  ///< The caller's: multiples of 8.
+
+  bool sliding = false;    ///< Whether the band has a left edge.
+  bool ragged = false;     ///< Whether the lengths are on the device.
+  bool with_seen = false;  ///< Whether a mask or a bias may hide any key.
+  bool mask_rows = false;  ///< Whether a boolean mask differs between the queries of a key.
+  TermConfig mask, bias;   ///< The mask only if it is additive.
+  bool early_bias = false;
+  bool alibi = false;
+  bool softcap = false;
+  bool sinks = false;
+
+  bool int8_scores = false;  ///< Otherwise Q·K is taken in 16 bits.
+  bool fp8_values = false;   ///< Otherwise P·V is.
+  /// With FP8 values: slower weights, which take float scores and whose sums make a log-sum-exp.
+  bool unbiased_sums = false;
+
+  /// Warpgroups that compute. With three, two keep the tensor cores busy while one does softmax.
+  /// Two have more registers.
+  int consumers = 3;
+  Turn turn = Turn::none;
+  int stages = 1;             ///< Tiles of K, and of V, in shared memory.
+  bool shelf_on_chip = true;  ///< Otherwise the Shelf is in the workspace.
+
+  /// Whether the device, not the host, decides which tiles there are.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool scouted() const { return ragged || with_seen; }
+  /// Whether a score is more than a scaled product.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool with_terms() const {
+    return mask.present() || bias.present() || alibi || softcap;
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool scaled_inputs() const { return bytes_of(input) == 1; }
+  [[nodiscard]] FOVEAL_INLINE constexpr DType element() const { return wide_type(input); }
+
+  [[nodiscard]] FOVEAL_INLINE constexpr int consumer_threads() const {
+    return consumers * kWarpgroupThreads;
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int threads() const {
+    return consumer_threads() + kWarpgroupThreads;
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int block_queries() const {
+    return consumers * kWarpgroupQueries;
+  }
+
+  [[nodiscard]] FOVEAL_INLINE constexpr int tile_dim() const {
+    return tile_dim_of(key_dim, value_dim);
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int output_dim() const {
+    return padded_value_dim(value_dim);
+  }
+  /// One product makes at most 128 channels of the output. These come before the last one's.
+  [[nodiscard]] FOVEAL_INLINE constexpr int leading_channels() const {
+    return output_dim() <= 128 ? 0 : output_dim() == 160 ? 64 : 128;
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int key_row_bytes() const {
+    return int8_scores ? tile_dim() : round_up(2 * key_dim, kPanelRowBytes);
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int value_stage_bytes() const {
+    return fp8_values ? value_tile_bytes(value_dim)
+                      : kTileKeys * round_up(2 * value_dim, kPanelRowBytes);
+  }
+  /// Of one block: its output in FP32, or in 16 bits.
+  [[nodiscard]] FOVEAL_INLINE constexpr int shelf_bytes() const {
+    return block_queries() * output_dim() * (fp8_values ? 4 : 2);
+  }
+  /// The kernel checks this against the structure that it lays out.
+  [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
+    constexpr int kBarriersAndScales = 3072;
+    const int masses = fp8_values ? round_up(24 * block_queries(), 1024) : 0;
+    return block_queries() * key_row_bytes() +
+           stages * (kTileKeys * key_row_bytes() + value_stage_bytes()) +
+           (shelf_on_chip ? shelf_bytes() : 0) + masses + kBarriersAndScales;
+  }
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "cuda/device/hopper/ring.cuh"
+#include "cuda/device/hopper/turns.cuh"
+
+namespace foveal::cuda {
+
+/// Lives in shared memory.
+template <ForwardConfig Config>
+struct Rings {
+  Ring<Config> keys, values;
+};
+
+/// A consumer's end of the two rings.
+template <ForwardConfig Config>
+class Feed {
+ public:
+  const Turns<Config> turns;
+
+  FOVEAL_DEVICE Feed(Rings<Config>& rings, int consumer) : turns(consumer), rings_(rings) {}
+
+  FOVEAL_DEVICE u32 key_stage() const { return keys_.stage(); }
+  FOVEAL_DEVICE u32 value_stage() const { return values().stage(); }
+  FOVEAL_DEVICE void await_keys() const { rings_.keys.wait(keys_); }
+  FOVEAL_DEVICE void await_values() const { rings_.values.wait(values()); }
+  FOVEAL_DEVICE void release_keys() const { rings_.keys.release(keys_); }
+
+  /// Ends a tile.
+  FOVEAL_DEVICE void release_values() {
+    rings_.values.release(values());
+    keys_.advance();
+    values_.advance();
+  }
+
+  /// These two follow await_keys(). The first is for a tile that only other consumers need.
+  FOVEAL_DEVICE void pass_over() {
+    release_keys();
+    await_values();
+    release_values();
+    turns.await();
+    turns.pass_on();
+  }
+  FOVEAL_DEVICE void pass_over_notice() {
+    release_keys();
+    keys_.advance();
+  }
+
+ private:
+  /// Only the scout sends notices, which take a stage of K's ring and none of V's.
+  FOVEAL_DEVICE Cursor<Config> values() const { return Config.scouted() ? values_ : keys_; }
+
+  Rings<Config>& rings_;
+  Cursor<Config> keys_, values_;
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,117 @@
+// Jobs and tiles where the host knows the lengths and no tensor hides a key. The producer and each
+// consumer work the same order out for themselves.
+#pragma once
+
+#include "cuda/device/hopper/feed.cuh"
+#include "cuda/device/hopper/rows.cuh"
+
+namespace foveal::cuda {
+
+template <ForwardConfig Config>
+class FixedRoute {
+ public:
+  struct Shared {
+    FOVEAL_DEVICE void initialize() {}
+  };
+
+  /// One tile for one consumer. `Edge` says whether the band can cut through it.
+  template <bool Edge>
+  struct Step {
+    static constexpr bool kEdge = Edge;
+
+    int tile;
+    bool cut = Edge;
+
+    /// Rises by one with each tile of a job.
+    FOVEAL_DEVICE int count() const { return tile; }
+    FOVEAL_DEVICE bool with_mask() const { return false; }
+    FOVEAL_DEVICE Visible start_reading(Rows<Config>) const { return {}; }
+    FOVEAL_DEVICE Visible visible(Rows<Config> rows, Visible) const { return rows.in_band(tile); }
+  };
+
+  /// One warp comes here.
+  template <class Loader>
+  static FOVEAL_DEVICE void produce(const ForwardParams& params, Shared&, Rings<Config>& rings,
+                                    const Loader& loader) {
+    if (threadIdx.x % 32 != 0) return;
+    Cursor<Config> cursor;
+    for (int round = 0; params.schedule.has_block(blockIdx.x, round); ++round) {
+      const FixedJob job = job_of(params, round);
+      const KeyTiles tiles = tiles_loaded(job);
+#pragma unroll 1
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        rings.keys.claim(cursor);
+        loader.load_keys(job, tile, cursor.stage(), rings.keys.filled(cursor));
+        rings.values.claim(cursor);
+        loader.load_values(job, tile, cursor.stage(), rings.values.filled(cursor));
+        cursor.advance();
+      }
+    }
+  }
+
+  FOVEAL_DEVICE FixedRoute(const ForwardParams& params, Shared&, Feed<Config>& feed, int consumer)
+      : params_(params), feed_(feed), consumer_(consumer) {}
+
+  FOVEAL_DEVICE bool has_job(int round) const {
+    return params_.schedule.has_block(blockIdx.x, round);
+  }
+
+  /// Past the last round, rows that do not exist.
+  FOVEAL_DEVICE Rows<Config> rows(int round) const {
+    return Rows<Config>::of(has_job(round) ? job_of(params_, round) : FixedJob{&params_, {}},
+                            consumer_);
+  }
+
+  FOVEAL_DEVICE void prefetch(int round) const {
+    if (has_job(round)) prefetch_queries<kWarpgroupThreads>(params_, rows(round));
+  }
+
+  /// Calls attend(step) for each tile of the rows, once its keys have arrived.
+  template <class Attend>
+  FOVEAL_DEVICE void walk(Rows<Config> rows, Attend attend) {
+    const auto visit = [&](auto step) {
+      feed_.await_keys();
+      attend(step);
+    };
+    const auto pass_over = [&] {
+      feed_.await_keys();
+      feed_.pass_over();
+    };
+    const auto own = [&] { return rows.key_tiles(); };
+    int tile = tiles_loaded(rows.job).begin;
+    if constexpr (Config.sliding) {
+#pragma unroll 1
+      for (; tile < min(own().begin, own().end); ++tile) pass_over();
+    }
+    if constexpr (Config.with_terms()) {  // Their code is long, so there is one copy of it.
+#pragma unroll 1
+      for (; tile < own().end; ++tile) visit(Step<true>{tile, own().is_cut(tile)});
+    } else {
+      if constexpr (Config.sliding) {
+#pragma unroll 1
+        for (; tile < min(own().first_whole, own().end); ++tile) visit(Step<true>{tile});
+      }
+#pragma unroll 1
+      for (const int whole = own().whole; tile < whole; ++tile) visit(Step<false>{tile});
+#pragma unroll 1
+      for (const int end = own().end; tile < end; ++tile) visit(Step<true>{tile});
+    }
+#pragma unroll 1
+    for (; tile < tiles_loaded(rows.job).end; ++tile) pass_over();
+  }
+
+ private:
+  static FOVEAL_DEVICE FixedJob job_of(const ForwardParams& params, int round) {
+    return {&params, params.schedule.block(blockIdx.x, round)};
+  }
+
+  static FOVEAL_DEVICE KeyTiles tiles_loaded(FixedJob job) {
+    return band_of<Config>(job).key_tiles(job.place.first_query, job.place.queries, kTileKeys);
+  }
+
+  const ForwardParams& params_;
+  Feed<Config>& feed_;
+  int consumer_;
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,140 @@
+#include "cuda/ops/hopper_config.hpp"
+
+#include <algorithm>
+
+#include "core/problem.hpp"
+#include "cuda/ops/launch_support.hpp"
+#include "cuda/ops/preparation.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kSharedBytes = 227 * 1024;  // The same on every sm_90.
+
+TermConfig term_of(const std::optional<TensorDesc>& tensor, int64_t block_keys) {
+  if (!tensor || tensor->dtype == DType::boolean) return {};
+  const int pair_bytes = 2 * size_of(tensor->dtype);
+  bool paired = block_keys == 1 && tensor->strides[3] == 1 && tensor->dim() % 2 == 0 &&
+                tensor->alignment_bytes >= pair_bytes;
+  for (size_t axis = 0; axis < 3; ++axis) paired &= stride_bytes(*tensor, axis) % pair_bytes == 0;
+  return {paired ? TermLayout::paired : TermLayout::scattered, tensor->dtype};
+}
+
+ForwardConfig features_of(const AttentionProblem& problem) {
+  const SequenceBounds bounds = SequenceBounds::of(problem, kWarpgroupQueries);
+  ForwardConfig config{
+      .input = problem.query.dtype,
+      .output = problem.output.dtype,
+      .key_dim = static_cast<int>(problem.query.dim()),
+      .value_dim = static_cast<int>(problem.value.dim()),
+      .sliding = bounds.ragged ? problem.window_left.has_value() : mask_of(problem).slides(),
+      .ragged = bounds.ragged,
+      .with_seen = bounds.with_seen,
+      .alibi = problem.extras.alibi_slopes.has_value(),
+      .softcap = problem.softcap.has_value(),
+      .sinks = problem.extras.sinks.has_value()};
+  if (bounds.with_seen) {
+    config.mask_rows = has_mask_rows(problem);
+    config.mask = term_of(problem.extras.mask, problem.mask_block[1]);
+    config.bias = term_of(problem.extras.bias, 1);
+    config.early_bias = config.bias.present() && problem.bias_before_scale;
+  }
+  return config;
+}
+
+int consumers_of(const ForwardConfig& config, const AttentionProblem& problem) {
+  if (config.tile_dim() > 128 || config.with_terms()) return 2;
+  // A job that spans two rows of a block mask loads the tiles of both, for part of its consumers.
+  const int64_t rows = config.mask_rows ? problem.mask_block[0] : 1;
+  return rows % (2 * kWarpgroupQueries) == 0 && rows % (3 * kWarpgroupQueries) != 0 ? 2 : 3;
+}
+
+Turn turn_of(const ForwardConfig& config) {
+  if (config.consumers == 2) return Turn::softmax;
+  // On an H100 turns gain `exact` 10% and `balanced` at head dim 128 8%.
+  const bool pays = !config.int8_scores || (!config.fp8_values && config.tile_dim() == 128);
+  return pays ? Turn::maxima : Turn::none;
+}
+
+/// A second stage matters more than a shelf on the chip, and that more than further stages.
+void divide_shared_memory(ForwardConfig& config) {
+  constexpr int kMaxStages = 4;
+  config.stages = 2;
+  config.shelf_on_chip = config.shared_bytes() <= kSharedBytes;
+  config.stages = kMaxStages;
+  while (config.shared_bytes() > kSharedBytes) --config.stages;
+}
+
+std::string spelling_of(const TermConfig& term) {
+  return concat("{TermLayout(", static_cast<int>(term.layout), "), ", cuda::spelling_of(term.dtype),
+                "}");
+}
+
+}  // namespace
+
+ForwardConfig config_of(Precision kernel, const AttentionProblem& problem) {
+  ForwardConfig config = features_of(problem);
+  // With no keys there is nothing to quantise, and every precision writes the same zeros.
+  if (SequenceBounds::of(problem, kWarpgroupQueries).most[kTiles] > 0) {
+    config.int8_scores = kernel != Precision::exact;
+    config.fp8_values = kernel == Precision::fast;
+  }
+  config.unbiased_sums =
+      config.fp8_values && (problem.with_lse || config.sinks || config.with_terms());
+  config.consumers = consumers_of(config, problem);
+  config.turn = turn_of(config);
+  divide_shared_memory(config);
+  return config;
+}
+
+PrepareConfig preparation_of(const ForwardConfig& config) {
+  return {config.input,      config.key_dim, config.value_dim,
+          config.fp8_values, config.ragged,  config.with_seen};
+}
+
+Program program_of(const ForwardConfig& config) {
+  std::string fields;
+  const auto field = [&](const char* name, const auto& value) {
+    fields += concat(std::boolalpha, fields.empty() ? "." : ", .", name, " = ", value);
+  };
+  field("input", cuda::spelling_of(config.input));
+  field("output", cuda::spelling_of(config.output));
+  field("key_dim", config.key_dim);
+  field("value_dim", config.value_dim);
+  field("sliding", config.sliding);
+  field("ragged", config.ragged);
+  field("with_seen", config.with_seen);
+  field("mask_rows", config.mask_rows);
+  field("mask", spelling_of(config.mask));
+  field("bias", spelling_of(config.bias));
+  field("early_bias", config.early_bias);
+  field("alibi", config.alibi);
+  field("softcap", config.softcap);
+  field("sinks", config.sinks);
+  field("int8_scores", config.int8_scores);
+  field("fp8_values", config.fp8_values);
+  field("unbiased_sums", config.unbiased_sums);
+  field("consumers", config.consumers);
+  field("turn", concat("Turn(", static_cast<int>(config.turn), ")"));
+  field("stages", config.stages);
+  field("shelf_on_chip", config.shelf_on_chip);
+  return {concat("#include \"cuda/device/hopper/forward.cuh\"\n"
+                 "using namespace foveal::cuda;\n"
+                 "constexpr ForwardConfig kConfig{",
+                 fields, "};\n",
+                 entry_point("forward", "ForwardParams", "HopperForward<kConfig>::run",
+                             concat(config.threads(), ", 1"))),
+          concat("sm_", kHopperSm, "a")};
+}
+
+std::vector<Program> programs_of(Precision kernel, const AttentionProblem& problem) {
+  const ForwardConfig config = config_of(kernel, problem);
+  std::vector<Program> programs = Survey::programs(problem, kHopperSm);
+  programs.push_back(program_of(config));
+  if (config.int8_scores) programs.push_back(program_of(preparation_of(config), kHopperSm));
+  if (config.scaled_inputs() && !config.fp8_values)
+    programs.push_back(widening_program(config.input, kHopperSm));
+  return programs;
+}
+
+}  // namespace foveal::cuda

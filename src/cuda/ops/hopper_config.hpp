@@ -1,0 +1,24 @@
+// From a problem to the Hopper kernel that is compiled for it.
+#pragma once
+
+#include <vector>
+
+#include "cuda/device/hopper/config.hpp"
+#include "cuda/device/prepare/params.hpp"
+#include "cuda/runtime/program.hpp"
+#include "foveal/attention.hpp"
+
+namespace foveal::cuda {
+
+inline constexpr int kHopperSm = 90;
+
+/// For a problem that the kernels accept.
+[[nodiscard]] ForwardConfig config_of(Precision kernel, const AttentionProblem& problem);
+[[nodiscard]] PrepareConfig preparation_of(const ForwardConfig& config);
+
+[[nodiscard]] Program program_of(const ForwardConfig& config);
+
+/// All that a call runs.
+[[nodiscard]] std::vector<Program> programs_of(Precision kernel, const AttentionProblem& problem);
+
+}  // namespace foveal::cuda

@@ -1,0 +1,176 @@
+#include "cuda/ops/survey.hpp"
+
+#include <algorithm>
+
+#include "core/features.hpp"
+#include "core/problem.hpp"
+#include "cuda/ops/launch_support.hpp"
+#include "cuda/runtime/device.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+bool varies_along(const std::optional<TensorDesc>& tensor, size_t axis) {
+  return tensor && stride_bytes(*tensor, axis) != 0;
+}
+
+/// A boolean mask of keys alone is told in full by the keys that are seen.
+bool needs_summary(const AttentionProblem& problem) {
+  const auto& mask = problem.extras.mask;
+  return mask && (mask->dtype != DType::boolean || has_mask_rows(problem));
+}
+
+SeenConfig seen_config_of(const AttentionProblem& problem) {
+  const auto reading = [](const std::optional<TensorDesc>& tensor) {
+    if (!tensor) return Reading::never;
+    if (!varies_along(tensor, 2)) return Reading::one_row;
+    return tensor->dtype == DType::boolean ? Reading::summary_bits : Reading::every_row;
+  };
+  const auto type = [](const std::optional<TensorDesc>& tensor) {
+    return tensor ? tensor->dtype : DType::boolean;
+  };
+  const auto& extras = problem.extras;
+  return {sequences_of(problem).ragged(), reading(extras.mask), reading(extras.bias),
+          type(extras.mask), type(extras.bias)};
+}
+
+}  // namespace
+
+SequenceBounds SequenceBounds::of(const AttentionProblem& problem, int block_queries) {
+  const Sequences sequences = sequences_of(problem);
+  const Sequence whole = whole_sequence(problem);
+  const int keys = sequences.ragged() ? sequences.keys : whole.mask.keys;
+  SequenceBounds bounds{.ragged = sequences.ragged(),
+                        .with_seen = (problem.extras.mask || problem.extras.bias) && keys > 0,
+                        .entries = sequences.count + (sequences.packed() ? 2 : 0),
+                        .end_key = sequences.ragged() ? keys : whole.first_key + keys};
+  auto& [blocks, tiles, spans] = bounds.most;
+  const TiledSequence alike = TiledSequence::of(whole, 0, {block_queries, bounds.with_seen});
+  blocks = sequences.count * alike.sizes[kBlocks];
+  tiles = sequences.count * alike.sizes[kTiles];
+  spans = sequences.count * alike.sizes[kSpans];
+  if (!bounds.ragged) return bounds;
+
+  // Each sequence may end in a short block, tile and span, and on the grid begin with a short tile.
+  const int64_t with_keys = std::min<int64_t>(sequences.count, keys * problem.key.batch());
+  tiles = sequences.count * ceil_div(keys, kTileKeys);
+  if (sequences.packed()) {
+    blocks =
+        sequences.queries / block_queries + std::min<int64_t>(bounds.entries, sequences.queries);
+    tiles = std::min(tiles, keys / kTileKeys + with_keys * (bounds.with_seen ? 2 : 1));
+  }
+  spans =
+      std::min(with_keys * kMaxSpans, (tiles + with_keys * (kMinSpanTiles - 1)) / kMinSpanTiles);
+  return bounds;
+}
+
+bool has_mask_rows(const AttentionProblem& problem) {
+  const auto& mask = problem.extras.mask;
+  return mask && mask->dtype == DType::boolean &&
+         (varies_along(mask, 2) ||
+          (varies_along(mask, 1) && problem.query.heads() > problem.key.heads()));
+}
+
+Program list_program(int sm) {
+  return {concat("#include \"cuda/device/survey/list_sequences.cuh\"\n"
+                 "using namespace foveal::cuda;\n",
+                 entry_point("list", "ListParams", "list_sequences", "kSurveyThreads")),
+          concat("sm_", sm)};
+}
+
+Program program_of(const SeenConfig& config, int sm) {
+  return {
+      concat(
+          std::boolalpha,
+          "#include \"cuda/device/survey/find_seen.cuh\"\n"
+          "using namespace foveal::cuda;\n"
+          "constexpr SeenConfig kConfig{.ragged = ",
+          config.ragged, ", .mask_reading = Reading(", static_cast<int>(config.mask_reading),
+          "), .bias_reading = Reading(", static_cast<int>(config.bias_reading),
+          "), .mask = ", spelling_of(config.mask), ", .bias = ", spelling_of(config.bias), "};\n",
+          entry_point("find_seen", "SeenParams", "SeenSearch<kConfig>::run", "kSurveyThreads, 2")),
+      concat("sm_", sm)};
+}
+
+std::vector<Program> Survey::programs(const AttentionProblem& problem, int sm) {
+  const SequenceBounds bounds = SequenceBounds::of(problem, MaskSummary::kTileQueries);
+  std::vector<Program> programs;
+  if (bounds.ragged) programs.push_back(list_program(sm));
+  if (bounds.with_seen) {
+    programs.push_back(program_of(seen_config_of(problem), sm));
+    if (needs_summary(problem))
+      programs.push_back(mask_summary_program(problem.extras.mask->dtype, sm));
+  }
+  return programs;
+}
+
+Survey::Survey(const AttentionProblem& problem, int block_units, int workers,
+               WorkspaceLayout& layout)
+    : block_units_(block_units), workers_(workers) {
+  const int block_queries = block_units * MaskSummary::kTileQueries;
+  const SequenceBounds bounds = SequenceBounds::of(problem, block_queries);
+  const int device = problem.query.device.index;
+  const int sm = device_info(device).sm;
+  tiling_ = {block_queries, bounds.with_seen};
+  SequenceTable& table = findings_.table;
+  table.count = static_cast<int>(bounds.entries);
+  table.alike = TiledSequence::of(whole_sequence(problem), 0, tiling_);
+  std::ranges::transform(table.alike.sizes, table.alike_sizes,
+                         [](int size) { return Divisor(std::max(size, 1)); });
+
+  if (bounds.ragged || bounds.with_seen) tickets_ = layout.reserve_for<Tickets>(1);
+  if (bounds.ragged) {
+    entries_ = layout.reserve_for<TiledSequence>(bounds.entries + 1);
+    list_.emplace(list_program(sm), "foveal_list", device, kSurveyThreads);
+  }
+  if (!bounds.with_seen) return;
+
+  const auto& extras = problem.extras;
+  const bool by_head = varies_along(extras.mask, 1) || varies_along(extras.bias, 1);
+  findings_.seen.heads = by_head ? static_cast<int>(problem.key.heads()) : 1;
+  seen_blocks_ = static_cast<unsigned>(bounds.most[kTiles] * findings_.seen.heads);
+  seen_ = layout.reserve_for<KeyBits>(seen_blocks_);
+  find_seen_.emplace(program_of(seen_config_of(problem), sm), "foveal_find_seen", device,
+                     kSurveyThreads);
+  if (!needs_summary(problem)) return;
+  findings_.summary = summary_of(*extras.mask, problem.mask_block);
+  if (!extras.mask_summary) {
+    summary_ = layout.reserve_for<u8>(findings_.summary.bytes());
+    summarizer_.emplace(extras.mask->dtype, device);
+  }
+}
+
+Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers& buffers,
+                        void* stream) const {
+  Findings findings = findings_;
+  if (!list_ && !find_seen_) return findings;
+  findings.tickets = tickets_.in(buffers.workspace);
+  const auto heads = static_cast<int>(problem.query.heads());
+  if (list_) {
+    findings.table.entries = entries_.in(buffers.workspace);
+    list_->launch(1,
+                  ListParams{sequences_of(problem, buffers.extras), findings.table, tiling_,
+                             findings.tickets, heads, block_units_, workers_},
+                  stream);
+  }
+  if (!find_seen_) return findings;
+
+  const ScoreTerms terms = score_terms_of(problem, buffers.extras);
+  if (summarizer_) {
+    findings.summary.data = summary_.in(buffers.workspace);
+    summarizer_->launch(findings.summary, terms.mask, stream);
+  } else if (findings.summary.tiles() > 0) {
+    findings.summary.data = static_cast<u8*>(const_cast<void*>(buffers.extras.mask_summary));
+  }
+  findings.seen.bits = seen_.in(buffers.workspace);
+  const bool by_head = terms.mask.stride_bytes[1] != 0 || terms.bias.stride_bytes[1] != 0;
+  if (seen_blocks_ > 0) {
+    find_seen_->launch(seen_blocks_,
+                       SeenParams{findings.table, findings.seen, findings.tickets, findings.summary,
+                                  terms, by_head ? heads / findings.seen.heads : 1},
+                       stream);
+  }
+  return findings;
+}
+
+}  // namespace foveal::cuda

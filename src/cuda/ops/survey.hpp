@@ -1,0 +1,62 @@
+// The launches that look at lengths and masks on the device, for the tiled kernels that follow.
+#pragma once
+
+#include <optional>
+
+#include "core/kernel.hpp"
+#include "core/workspace.hpp"
+#include "cuda/device/survey/params.hpp"
+#include "cuda/ops/mask_summary.hpp"
+
+namespace foveal::cuda {
+
+/// What the host knows of a problem's sequences.
+struct SequenceBounds {
+  bool ragged;
+  /// Whether a mask or a bias may hide keys, so that SeenKeys must be found.
+  bool with_seen;
+  int64_t entries;                   ///< Of the table.
+  int end_key;                       ///< No sequence reaches past it.
+  std::array<int64_t, kUnits> most;  ///< Units of all sequences, for one head.
+
+  [[nodiscard]] static SequenceBounds of(const AttentionProblem& problem, int block_queries);
+};
+
+/// Whether the mask is boolean, and differs between the queries that read one key.
+[[nodiscard]] bool has_mask_rows(const AttentionProblem& problem);
+
+[[nodiscard]] Program list_program(int sm);
+[[nodiscard]] Program program_of(const SeenConfig& config, int sm);
+
+struct Findings {
+  SequenceTable table;
+  SeenKeys seen;
+  MaskSummary summary;
+  Tickets* tickets;
+};
+
+class Survey {
+ public:
+  /// The attention kernel has `workers`, whose blocks are `block_units` of 64 queries.
+  Survey(const AttentionProblem& problem, int block_units, int workers, WorkspaceLayout& layout);
+
+  [[nodiscard]] static std::vector<Program> programs(const AttentionProblem& problem, int sm);
+
+  /// Launches nothing if the host knows it all. The device's context must be current.
+  [[nodiscard]] Findings launch(const AttentionProblem& problem, const AttentionBuffers& buffers,
+                                void* stream) const;
+
+ private:
+  Findings findings_{};  ///< Without addresses.
+  Tiling tiling_{};
+  int block_units_, workers_;
+  unsigned seen_blocks_ = 0;
+  std::optional<Function> list_, find_seen_;
+  std::optional<MaskSummarizer> summarizer_;
+  WorkspaceLayout::Part<TiledSequence> entries_;
+  WorkspaceLayout::Part<KeyBits> seen_;
+  WorkspaceLayout::Part<u8> summary_;
+  WorkspaceLayout::Part<Tickets> tickets_;
+};
+
+}  // namespace foveal::cuda
