@@ -1,5 +1,6 @@
 """`foveal info`, `foveal bench` and `foveal demo`."""
 
+import dataclasses
 import importlib.machinery
 import json
 import os
@@ -13,9 +14,10 @@ import torch
 
 import foveal
 from foveal import _core
-from foveal._cli import layers, main
+from foveal._cli import contenders, inputs, layers, main, shapes
 from support.kernels import PRECISIONS
 from support.processes import run_python
+from support.reference import reference
 
 SMALL_SHAPE = "2,4/2,256,64,causal"
 QUICK_BENCH = ("bench", "--shapes", SMALL_SHAPE, "--no-sustained")
@@ -93,6 +95,81 @@ def test_bench_writes_a_table_json_and_a_plot(command, tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+# Each with the scores that its speed counts, where they do not depend on the draw.
+FEATURE_SHAPES = {
+    "2,4/2,200x300,64,keys": 2 * 4 * 200 * 300,
+    "2,4/2,200x300,64,dense": 2 * 4 * 200 * 300,
+    "2,4/2,200x300,64,bias": 2 * 4 * 200 * 300,
+    "2,4/2,200x256,64,blocks48x32": 2 * 4 * 200 * 256 / 4,
+    "2,4/2,200x300,64,blocks48x32": None,
+    "1,4/2,500,64,causal,packed": None,
+    "1,4/2,500,64,packed": None,
+    "1,4/2,200,96/64,causal": 4 * 200 * 200 / 2,
+}
+
+
+@pytest.mark.parametrize("text", FEATURE_SHAPES)
+def test_bench_gives_a_feature_to_foveal_to_sdpa_and_to_the_reference(command, device, text):
+    options = ("--device", device, "--peers", "sdpa-math", "--force-8bit", "--no-sustained")
+    results = results_by("contender", command("bench", "--shapes", text, *options, "--json"))
+    assert all(results[name]["kernel"].endswith(name) for name in PRECISIONS)
+    exact, balanced, fast = (results[name]["error_percent"] for name in PRECISIONS)
+    assert 0 < exact < 0.25 < balanced < fast < 5
+    assert results["sdpa-math"]["error_percent"] < 0.25
+
+    given = inputs.generate(shapes.parse(text), device, torch.bfloat16)
+    shape = given.shape
+    rows = torch.arange(0, shape.queries, 3, device=device)
+    expected, _ = reference(given.q, given.k, given.v, **given.options)
+    torch.testing.assert_close(given.reference(rows), expected[:, :, rows])
+
+    # With equal scores, a row's sum counts the keys that it sees.
+    _, lse = reference(0 * given.q, given.k, given.v, **given.options)
+    flops = 2 * (FEATURE_SHAPES[text] or float(lse.exp().sum())) * (shape.dim + shape.value_dim)
+    for result in results.values():
+        assert result["burst_tflops"] * result["burst_ms"] * 1e9 == pytest.approx(flops)
+
+
+def named_options(name):
+    """For one head and one channel, which keeps the tensors small."""
+    shape = dataclasses.replace(shapes.parse(name), heads=1, kv_heads=1, dim=1, value_dim=1)
+    return inputs.generate(shape, "cpu", torch.bfloat16).options
+
+
+def test_the_named_features_are_as_documented():
+    hidden = ~named_options("flux-keys")["mask"][0, 0, 0]
+    assert hidden.nonzero().flatten().tolist() == list(range(412, 512))
+    dense = named_options("flux-dense")["mask"]
+    assert dense.count_nonzero() / 4608**2 == pytest.approx(0.9, abs=0.001)
+    assert torch.equal(dense, named_options("flux-dense")["mask"])
+    for name, block_rows in {"wan-sparse": 256, "wan-sparse-384": 86}.items():
+        blocks = named_options(name)["mask"].blocks[0, 0]
+        assert blocks.sum(-1).tolist() == [64] * block_rows
+        assert len(blocks.unique(dim=0)) == block_rows
+    lengths = named_options("packed")["cu_seqlens"].diff()
+    assert (len(lengths), lengths.min(), lengths.max(), lengths.sum()) == (24, 50, 8192, 32768)
+
+
+def test_bench_compares_a_block_mask_with_the_dense_call_if_that_ran(command, tmp_path):
+    dense, sparse, alone = "1,2,256,64", "1,2,256,64,blocks64x64", "1,2,128,64,blocks64x64"
+    options = ("--device", "cpu", "--precisions", "exact", "--peers", "--no-sustained")
+    table = command("bench", "--shapes", sparse, dense, alone, *options, "--json", tmp_path / "j")
+    results = results_by("shape", (tmp_path / "j").read_text())
+    gain = results[dense]["burst_ms"] / results[sparse]["burst_ms"]
+    assert results[sparse]["gain_over_dense"] == pytest.approx(gain)
+    assert results[dense]["gain_over_dense"] is results[alone]["gain_over_dense"] is None
+    [row] = (line for line in table.splitlines() if sparse in line)
+    assert row.split()[-1] == f"{gain:.2f}"
+
+
+def test_sdpa_is_not_given_a_huge_mask():
+    shape = dataclasses.replace(shapes.parse("wan-sparse"), dim=1, value_dim=1)
+    given = inputs.generate(shape, "cpu", torch.bfloat16)
+    refusal = pytest.raises(contenders.CannotRunError, match=r"dense mask, of 12\.0 GiB")
+    with refusal, contenders.peer("sdpa-flash")(given):
+        pass
+
+
 @pytest.mark.gpu
 def test_bench_says_why_foveal_cannot_run(command):
     report = command(*QUICK_BENCH, "--shapes", "1,1,64,520", "--peers", "sdpa-flash", "--json")
@@ -119,6 +196,10 @@ def test_bench_calls_other_libraries_in_their_own_layout(command, monkeypatch):
     assert results["sage"]["error_percent"] == results["fa2"]["error_percent"] < 0.25
     assert "not installed" in results["fa3"]["why_not"]
 
+    options = ("--shapes", "1,2,64,64,keys", "--device", "cpu", "--peers", "sage", "fa2", "--json")
+    results = results_by("contender", command(*QUICK_BENCH, *options))
+    assert all("applies no mask" in results[name]["why_not"] for name in ("sage", "fa2"))
+
 
 def test_bench_times_first_calls_in_new_processes(command):
     options = ("--device", "cpu", "--precisions", "fast", "--peers", "--first-call", "--json")
@@ -134,6 +215,10 @@ def test_bench_times_first_calls_in_new_processes(command):
         (["bench", "--shapes", "1,0,64,64"], 2, "not a shape"),
         (["bench", "--shapes", "1,4/3,64,64"], 2, "multiple of KV_HEADS"),
         (["bench", "--shapes", "1,1,8x16,64,causal"], 2, "QUERIES must equal KEYS"),
+        (["bench", "--shapes", "1,1,64,64,alibi"], 2, "FEATURE is keys, dense"),
+        (["bench", "--shapes", "1,1,64,64,causal,bias"], 2, "goes with causal"),
+        (["bench", "--shapes", "2,1,64,64,packed"], 2, "BATCH of 1"),
+        (["bench", "--shapes", "1,1,64,64,blocks8x128"], 2, "no larger than"),
         (["bench", "--threads", "0"], 2, "above 0"),
         (["bench", "--json", "no/such/folder.json"], 2, "folder that exists"),
         (["bench", "--plot", "speeds.txt"], 1, ".png"),

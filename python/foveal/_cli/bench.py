@@ -12,7 +12,7 @@ import foveal
 from foveal._cli import arguments, bench_report, contenders, first_call, output, shapes
 from foveal._cli.info import describe_device
 from foveal._cli.kernels import PRECISIONS
-from foveal._cli.measurement import Measurement, measure
+from foveal._cli.measurement import Measurement, compare_with_dense, measure
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -24,8 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=shapes.parse,
         metavar="SHAPE",
-        help=f"names, or {shapes.SYNTAX}; default on a GPU: {' '.join(shapes.NAMED['cuda'])}; "
-        f"on a CPU: {' '.join(shapes.NAMED['cpu'])}",
+        help=f"names, or {shapes.SYNTAX}, where FEATURE is {shapes.FEATURES}; "
+        f"default on a GPU: {' '.join(shapes.NAMED['cuda'])}; "
+        f"on a CPU: {' '.join(shapes.NAMED['cpu'])}; "
+        f"other names: {' '.join(shapes.NAMED['on request'])}",
     )
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument(
@@ -86,6 +88,7 @@ def run(options: argparse.Namespace) -> None:
         if options.first_call:
             first_calls.extend(first_call.measure(name, device) for name in options.precisions)
     finally:  # A run that is interrupted still shows what it measured.
+        compare_with_dense(results, chosen_shapes)
         report = {
             "foveal": foveal.__version__,
             "torch": str(torch.__version__),

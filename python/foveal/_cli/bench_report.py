@@ -29,9 +29,11 @@ def _gain_over_sdpa(result: Measurement, results: Sequence[Measurement]) -> floa
 
 def print_results(results: Sequence[Measurement], device: str) -> None:
     unit = _UNITS[device][0]
+    figures = ["ms", f"Burst\n{unit}", f"Sust.\n{unit}", "x best\nSDPA", "Error\n%", "Memory\n/ q"]
+    with_dense = any(result.gain_over_dense for result in results)
     print_table(
         ["Shape", "Call", "Kernel"],
-        ["ms", f"Burst\n{unit}", f"Sust.\n{unit}", "x best\nSDPA", "Error\n%", "Memory\n/ q"],
+        [*figures, "x\ndense"] if with_dense else figures,
         (
             [
                 result.shape,
@@ -43,6 +45,7 @@ def print_results(results: Sequence[Measurement], device: str) -> None:
                 number(_gain_over_sdpa(result, results), 2),
                 number(result.error_percent, 3),
                 number(result.memory_in_q, 2),
+                *([number(result.gain_over_dense, 2)] if with_dense else []),
             ]
             for result in results
         ),

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
+from foveal._cli.inputs import Inputs
 from foveal._cli.kernels import forced_kernel, planned_kernel
 from foveal._cli.output import first_line
-from foveal._options import Precision
+from foveal._options import Options, Precision
 
 
 class Call(NamedTuple):
@@ -29,8 +30,8 @@ class CannotRunError(Exception):
     """Its text is the reason."""
 
 
-# Takes q, k, v and causal. The call is valid within the context.
-Contender = Callable[[Tensor, Tensor, Tensor, bool], contextlib.AbstractContextManager[Call]]
+# The call is valid within the context.
+Contender = Callable[[Inputs], contextlib.AbstractContextManager[Call]]
 
 _SDPA_BACKENDS = {
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -48,6 +49,8 @@ PEERS = (*_SDPA_BACKENDS, *_LIBRARIES)
 
 # The math back end holds several copies of the scores, in float32.
 _MAX_MATH_SCORE_BYTES = 4 * 2**30
+# Of a boolean mask made for SDPA, which copies it into the inputs' type at every call.
+_MAX_MASK_BYTES = 2**30
 
 
 def default_peers(device: str) -> list[str]:
@@ -72,31 +75,33 @@ def ours(precision: Precision, force_8bit: bool) -> Contender:
 
 
 @contextlib.contextmanager
-def _foveal(
-    precision: Precision, force_8bit: bool, q: Tensor, k: Tensor, v: Tensor, causal: bool
-) -> Iterator[Call]:
+def _foveal(precision: Precision, force_8bit: bool, inputs: Inputs) -> Iterator[Call]:
+    q, k, v = inputs.q, inputs.k, inputs.v
+    options: Options = {**inputs.options, "precision": precision}
     try:
-        kernel = (forced_kernel if force_8bit else planned_kernel)(q, k, v, precision, causal)
+        kernel = (forced_kernel if force_8bit else planned_kernel)(q, k, v, options)
     except foveal.UnsupportedError as error:
         raise CannotRunError(str(error)) from error
-    forced = kernel if force_8bit else None
-    yield Call(
-        kernel, lambda: foveal.attention(q, k, v, precision=precision, causal=causal, kernel=forced)
-    )
+    if force_8bit:
+        options["kernel"] = kernel
+    yield Call(kernel, lambda: foveal.attention(q, k, v, **options))
 
 
 @contextlib.contextmanager
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Iterator[Call]:
-    score_bytes = 4 * q.shape[:3].numel() * k.shape[2]
-    if backend == SDPBackend.MATH and score_bytes > _MAX_MATH_SCORE_BYTES:
+def _sdpa(backend: SDPBackend, inputs: Inputs) -> Iterator[Call]:
+    shape = inputs.shape
+    if backend == SDPBackend.MATH and (score_bytes := 4 * shape.scores) > _MAX_MATH_SCORE_BYTES:
         raise CannotRunError(f"its scores alone would take {score_bytes / 2**30:.0f} GiB")
+    if (mask_bytes := inputs.attn_mask_bytes()) > _MAX_MASK_BYTES:
+        raise CannotRunError(f"it needs a dense mask, of {mask_bytes / 2**30:.1f} GiB")
     run = functools.partial(
         torch.nn.functional.scaled_dot_product_attention,
-        q,
-        k,
-        v,
-        is_causal=causal,
-        enable_gqa=q.shape[1] != k.shape[1],
+        inputs.q,
+        inputs.k,
+        inputs.v,
+        attn_mask=inputs.attn_mask() if shape.feature else None,
+        is_causal=shape.causal and not shape.feature,
+        enable_gqa=shape.heads != shape.kv_heads,
     )
     with sdpa_kernel(backend):
         with warnings.catch_warnings(record=True) as caught:
@@ -116,14 +121,16 @@ def _sdpa_reason(caught: list[warnings.WarningMessage]) -> str:
 
 
 @contextlib.contextmanager
-def _library(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Iterator[Call]:
+def _library(name: str, inputs: Inputs) -> Iterator[Call]:
     module, function, causal_argument, tokens_first = _LIBRARIES[name]
     if not _is_installed(module):
         raise CannotRunError(f"{module} is not installed")
-    inputs = [x.transpose(1, 2) if tokens_first else x for x in (q, k, v)]
+    if inputs.shape.feature:
+        raise CannotRunError(f"{function} applies no mask, bias or offsets")
+    operands = [x.transpose(1, 2) if tokens_first else x for x in (inputs.q, inputs.k, inputs.v)]
 
     def run() -> Tensor:
-        result = attend(*inputs, **{causal_argument: causal})
+        result = attend(*operands, **{causal_argument: inputs.shape.causal})
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out.transpose(1, 2) if tokens_first else out
 

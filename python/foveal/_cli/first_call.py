@@ -24,7 +24,7 @@ class FirstCall:
 
 def measure(precision: Precision, device: str) -> FirstCall:
     x = typical_input(device)
-    kernel = forced_kernel(x, x, x, precision)
+    kernel = forced_kernel(x, x, x, {"precision": precision})
     with tempfile.TemporaryDirectory(prefix="foveal-") as cache:
         empty_cache_ms = _in_new_process(device, precision, kernel, cache)
         return FirstCall(kernel, empty_cache_ms, _in_new_process(device, precision, kernel, cache))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._options import Causal, Precision
+from foveal._options import Options, Precision
 
 PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
 
@@ -20,24 +20,21 @@ def _refusal(explanation: foveal.Explanation, device: torch.device) -> foveal.Un
     return foveal.UnsupportedError("; ".join(reasons))
 
 
-def planned_kernel(
-    q: Tensor, k: Tensor, v: Tensor, precision: Precision, causal: Causal = False
-) -> str:
+def planned_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str:
     """The planner's choice, which may compute in a stricter precision."""
-    explanation = foveal.explain(q, k, v, precision=precision, causal=causal)
+    explanation = foveal.explain(q, k, v, **options)
     if explanation.kernel is None:
         raise _refusal(explanation, q.device)
     return explanation.kernel
 
 
-def forced_kernel(
-    q: Tensor, k: Tensor, v: Tensor, precision: Precision, causal: Causal = False
-) -> str:
-    """The first kernel that can run the call and computes in exactly this precision."""
-    unforced = foveal.explain(q, k, v, precision=precision, causal=causal)
+def forced_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str:
+    """The first kernel that can run the call and computes in exactly its precision."""
+    unforced = foveal.explain(q, k, v, **options)
     for name in (unforced.kernel, *unforced.reasons):
-        forced = foveal.explain(q, k, v, precision=precision, causal=causal, kernel=name)
-        if forced.kernel and forced.precision == precision:
+        forcing: Options = {**options, "kernel": name}
+        forced = foveal.explain(q, k, v, **forcing)
+        if forced.kernel and forced.precision == options["precision"]:
             return forced.kernel
     raise _refusal(unforced, q.device)
 
@@ -50,7 +47,7 @@ def why_no_kernels(device: str) -> str | None:
     x = typical_input(device, tokens=1)
     try:
         for precision in PRECISIONS:
-            forced_kernel(x, x, x, precision)
+            forced_kernel(x, x, x, {"precision": precision})
     except foveal.FovealError as error:
         return str(error)
     return None

@@ -42,7 +42,7 @@ class Layer:
                 is_causal=self.causal,
                 enable_gqa=q.shape[1] != k.shape[1],
             )
-        kernel = forced_kernel(q, k, v, precision, self.causal)
+        kernel = forced_kernel(q, k, v, {"precision": precision, "causal": self.causal})
         return kernel, lambda: foveal.attention(
             q, k, v, scale=self.scale, causal=self.causal, precision=precision, kernel=kernel
         )

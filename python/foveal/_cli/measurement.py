@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from foveal import _yardstick
-from foveal._cli import meters
+from foveal._cli import inputs, meters
 from foveal._cli.arguments import CommandError
 from foveal._cli.contenders import CannotRunError, Contender
 from foveal._cli.output import first_line
@@ -29,6 +29,7 @@ class Measurement:
     sustained_tflops: float | None = None
     error_percent: float | None = None
     memory_in_q: float | None = None
+    gain_over_dense: float | None = None
 
 
 def _sampled_rows(queries: int) -> torch.Tensor:
@@ -45,25 +46,36 @@ def measure(
     sustained: bool,
 ) -> Iterator[Measurement]:
     try:
-        q, k, v = shape.inputs(device, dtype)
+        given = inputs.generate(shape, device, dtype)
     except RuntimeError as error:  # What PyTorch raises for any size that it cannot allocate.
         raise CommandError(f"the inputs of {shape.name} do not fit: {first_line(error)}") from error
     rows = _sampled_rows(shape.queries).to(device)
-    expected, _ = _yardstick.reference(q, k, v, causal=shape.causal, rows=rows)
+    expected, flops = given.reference(rows), given.flops()
     for name, contender in contenders.items():
         result = Measurement(shape=shape.name, contender=name)
         try:
-            with contender(q, k, v, shape.causal) as (kernel, run):
+            with contender(given) as (kernel, run):
                 result.kernel = kernel
                 result.error_percent = _yardstick.error_percent(run()[:, :, rows], expected)
-                result.memory_in_q = meters.peak_extra_bytes(run, device) / q.nbytes
+                result.memory_in_q = meters.peak_extra_bytes(run, device) / given.q.nbytes
                 result.burst_ms = meters.burst_ms(run, device)
-                result.burst_tflops = shape.flops / result.burst_ms / 1e9
+                result.burst_tflops = flops / result.burst_ms / 1e9
                 if sustained:
                     result.sustained_ms = meters.sustained_ms(run, device)
-                    result.sustained_tflops = shape.flops / result.sustained_ms / 1e9
+                    result.sustained_tflops = flops / result.sustained_ms / 1e9
         except CannotRunError as reason:
             result.why_not = str(reason)
         except torch.OutOfMemoryError:
             result.why_not = "out of memory"
         yield result
+
+
+def compare_with_dense(results: Sequence[Measurement], shapes: Sequence[Shape]) -> None:
+    """Gives each block-sparse result its gain over the same call with no mask, if that ran."""
+    named = {shape.name: shape for shape in shapes}
+    times = {(named[result.shape], result.contender): result.burst_ms for result in results}
+    for result in results:
+        shape = named[result.shape]
+        dense_ms = times.get((shape.without_feature(), result.contender))
+        if shape.block_size and dense_ms and result.burst_ms:
+            result.gain_over_dense = dense_ms / result.burst_ms

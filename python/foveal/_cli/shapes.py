@@ -6,11 +6,10 @@ import argparse
 import dataclasses
 import re
 
-import torch
-from torch import Tensor
+SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[/V_DIM][,causal][,FEATURE]"
+FEATURES = "keys, dense, bias, blocksQUERIESxKEYS or packed"
 
-SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[,causal]"
-
+# A device's group is its default.
 NAMED = {
     "cuda": {
         "long": "1,12,16896,128",
@@ -29,52 +28,75 @@ NAMED = {
         "llm": "1,8,4096,128,causal",
         "whisper": "1,12,1500,64",
     },
+    "on request": {
+        "long-96": "1,12,16896,96",
+        "deepseek": "1,32,8192,192/128,causal",
+        "flux-keys": "1,24,4608,128,keys",
+        "flux-dense": "1,24,4608,128,dense",
+        "flux-bias": "1,24,4608,128,bias",
+        "wan-sparse": "1,12,32760,128,blocks128x128",
+        "wan-sparse-384": "1,12,32760,128,blocks384x128",
+        "packed": "1,32/8,32768,128,causal,packed",
+    },
 }
 
-_PATTERN = re.compile("N,N(?:/N)?,N(?:xN)?,N(,causal)?".replace("N", r"([1-9]\d*)"))
+_PATTERN = re.compile(
+    "N,N(?:/N)?,N(?:xN)?,N(?:/N)?(,causal)?(?:,(keys|dense|bias|packed)|,blocksNxN)?".replace(
+        "N", r"([1-9]\d*)"
+    )
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    name: str
+    name: str = dataclasses.field(compare=False)
     batch: int
     heads: int
     kv_heads: int
     queries: int
     keys: int
     dim: int
+    value_dim: int
     causal: bool
+    feature: str | None
+    block_size: tuple[int, int] | None
+    """Of the feature "blocks"."""
 
     @property
     def scores(self) -> int:
         return self.batch * self.heads * self.queries * self.keys
 
-    @property
-    def flops(self) -> int:
-        return (2 if self.causal else 4) * self.scores * self.dim
+    def without_feature(self) -> Shape:
+        return dataclasses.replace(self, feature=None, block_size=None)
 
-    def inputs(self, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """N(0, 1) q, k and v: views of [batch, tokens, heads, dim], as a model has them."""
-        generator = torch.Generator(device).manual_seed(0)
 
-        def normal(tokens: int, heads: int) -> Tensor:
-            size = (self.batch, tokens, heads, self.dim)
-            x = torch.randn(size, generator=generator, device=device, dtype=dtype)
-            return x.transpose(1, 2)
-
-        q = normal(self.queries, self.heads)
-        return q, normal(self.keys, self.kv_heads), normal(self.keys, self.kv_heads)
+def _fault(shape: Shape) -> str | None:
+    if shape.heads % shape.kv_heads != 0:
+        return "HEADS must be a multiple of KV_HEADS"
+    if shape.causal and shape.queries != shape.keys:
+        return "QUERIES must equal KEYS: libraries align other causal masks differently"
+    if shape.feature == "packed":
+        if shape.batch != 1 or shape.queries != shape.keys:
+            return "packed needs a BATCH of 1, and as many QUERIES as KEYS"
+    elif shape.feature and shape.causal:
+        return "packed is the only FEATURE that goes with causal"
+    if shape.block_size and (
+        shape.block_size[0] > shape.queries or shape.block_size[1] > shape.keys
+    ):
+        return "a block may be no larger than QUERIES x KEYS"
+    return None
 
 
 def parse(text: str) -> Shape:
     """A name, or sizes in SYNTAX."""
-    names = NAMED["cuda"] | NAMED["cpu"]
+    names = {name: sizes for group in NAMED.values() for name, sizes in group.items()}
     match = _PATTERN.fullmatch(names.get(text, text))
     if match is None:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not a shape. Pass {SYNTAX}, or one of {', '.join(names)}."
+            f"{text!r} is not a shape. Pass one of {', '.join(names)}; or {SYNTAX}, "
+            f"where FEATURE is {FEATURES}."
         )
-    batch, heads, kv_heads, queries, keys, dim, causal = match.groups()
+    batch, heads, kv_heads, queries, keys, dim, value_dim, causal, feature, *block = match.groups()
     shape = Shape(
         name=text,
         batch=int(batch),
@@ -83,12 +105,11 @@ def parse(text: str) -> Shape:
         queries=int(queries),
         keys=int(keys or queries),
         dim=int(dim),
+        value_dim=int(value_dim or dim),
         causal=causal is not None,
+        feature="blocks" if block[0] else feature,
+        block_size=(int(block[0]), int(block[1])) if block[0] else None,
     )
-    if shape.heads % shape.kv_heads != 0:
-        raise argparse.ArgumentTypeError(f"in {text!r}, HEADS must be a multiple of KV_HEADS")
-    if shape.causal and shape.queries != shape.keys:
-        raise argparse.ArgumentTypeError(
-            f"in {text!r}, QUERIES must equal KEYS: libraries align other causal masks differently"
-        )
+    if fault := _fault(shape):
+        raise argparse.ArgumentTypeError(f"in {text!r}, {fault}")
     return shape

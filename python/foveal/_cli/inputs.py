@@ -1,0 +1,132 @@
+"""The seeded arguments of a shape, and what peers and the reference need to match them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from foveal import BlockMask, _yardstick
+from foveal._cli.shapes import Shape
+from foveal._options import Options
+
+# Flux's keys are 512 of text, the last 100 of them padding, and 4,096 of image.
+_HOLE_START, _HOLE_END, _HOLE_KEYS = 412, 512, 4608
+_KEPT_SCORES = 0.9
+_KEPT_BLOCKS = 0.25
+# 32,768 tokens, skewed as documents are.
+_PACKED_LENGTHS = (
+    *(731, 96, 4410, 263, 1187, 50, 8192, 342, 158, 2075, 617, 71),
+    *(5903, 209, 894, 1530, 124, 455, 2961, 83, 301, 1384, 187, 545),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    shape: Shape
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: Options
+
+    def flops(self) -> float:
+        return 2 * self._counted_scores() * (self.shape.dim + self.shape.value_dim)
+
+    def _counted_scores(self) -> float:
+        shape = self.shape
+        if isinstance(mask := self.options.get("mask"), BlockMask):
+            heights = _block_lengths(shape.queries, mask.block_size[0])
+            widths = _block_lengths(shape.keys, mask.block_size[1])
+            return shape.batch * int((mask.blocks.cpu() * heights[:, None] * widths).sum())
+        if isinstance(offsets := self.options.get("cu_seqlens"), Tensor):
+            lengths = offsets.diff().long()
+            pairs = lengths * (lengths + 1) // 2 if shape.causal else lengths * lengths
+            return shape.heads * int(pairs.sum())
+        return shape.scores / 2 if shape.causal else shape.scores
+
+    def attn_mask(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
+        """All the options as one boolean or additive mask with four axes, for these queries."""
+        device = self.q.device
+        queries = torch.arange(self.shape.queries, device=device)[rows]
+        keys = torch.arange(self.shape.keys, device=device)
+        given = self.options.get("mask", self.options.get("bias"))
+        if isinstance(given, BlockMask):
+            height, width = given.block_size
+            return given.blocks[:, :, queries // height][..., keys // width]
+        if given is not None:
+            return given if given.shape[2] == 1 else given[:, :, rows]
+        seen = keys <= queries[:, None] if self.shape.causal else None
+        if isinstance(offsets := self.options.get("cu_seqlens"), Tensor):
+            sequences = torch.bucketize(keys, offsets, right=True)
+            together = sequences[queries, None] == sequences
+            seen = together if seen is None else together.logical_and_(seen)
+        return None if seen is None else seen[None, None]
+
+    def attn_mask_bytes(self) -> int:
+        """What `attn_mask()` allocates for a feature that SDPA cannot take as it is."""
+        scores_per_head = self.shape.queries * self.shape.keys
+        if self.shape.block_size:
+            return self.shape.heads * scores_per_head
+        return scores_per_head if self.shape.feature == "packed" else 0
+
+    def reference(self, rows: Tensor) -> Tensor:
+        """The output for these queries in float64, a head at a time to save memory."""
+        shape, mask = self.shape, self.attn_mask(rows)
+
+        def attend(head: int) -> Tensor:
+            kv_head = head // (shape.heads // shape.kv_heads)
+            k, v = self.k[:, kv_head].double(), self.v[:, kv_head].double()
+            scores = (self.q[:, head, rows].double() @ k.mT).mul_(shape.dim**-0.5)
+            if mask is not None:
+                term = mask.expand(-1, shape.heads, -1, -1)[:, head]
+                scores += torch.where(term, 0, -math.inf) if term.dtype == torch.bool else term
+            weights, _ = _yardstick.softmax_terms(scores)
+            return weights @ v / weights.sum(-1, keepdim=True).clamp(min=1)
+
+        return torch.stack([attend(head) for head in range(shape.heads)], dim=1)
+
+
+def _block_lengths(tokens: int, block: int) -> Tensor:
+    return (tokens - torch.arange(0, tokens, block)).clamp(max=block)
+
+
+def _feature(shape: Shape, generator: torch.Generator, dtype: torch.dtype) -> Options:
+    device = generator.device
+    if shape.block_size:
+        height, width = shape.block_size
+        size = (1, shape.heads, -(-shape.queries // height), -(-shape.keys // width))
+        order = torch.rand(size, generator=generator, device=device).argsort(stable=True)
+        return {"mask": BlockMask(order < math.ceil(_KEPT_BLOCKS * size[3]), shape.block_size)}
+    if shape.feature == "keys":
+        start, end = (shape.keys * edge // _HOLE_KEYS for edge in (_HOLE_START, _HOLE_END))
+        mask = torch.ones(1, 1, 1, shape.keys, dtype=torch.bool, device=device)
+        mask[..., start:end] = False
+        return {"mask": mask}
+    if shape.feature == "dense":
+        size = (1, 1, shape.queries, shape.keys)
+        return {"mask": torch.rand(size, generator=generator, device=device) < _KEPT_SCORES}
+    if shape.feature == "bias":
+        size = (1, shape.heads, shape.queries, shape.keys)
+        return {"bias": torch.randn(size, generator=generator, device=device, dtype=dtype)}
+    if shape.feature == "packed":
+        ends = list(itertools.accumulate(_PACKED_LENGTHS, initial=0))
+        offsets = [end * shape.queries // ends[-1] for end in ends]
+        return {"cu_seqlens": torch.tensor(offsets, dtype=torch.int32, device=device)}
+    return {}
+
+
+def generate(shape: Shape, device: str, dtype: torch.dtype) -> Inputs:
+    """q, k and v are N(0, 1) views of [batch, tokens, heads, dim], as a model has them."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(tokens: int, heads: int, dim: int) -> Tensor:
+        size = (shape.batch, tokens, heads, dim)
+        return torch.randn(size, generator=generator, device=device, dtype=dtype).transpose(1, 2)
+
+    q = normal(shape.queries, shape.heads, shape.dim)
+    k = normal(shape.keys, shape.kv_heads, shape.dim)
+    v = normal(shape.keys, shape.kv_heads, shape.value_dim)
+    return Inputs(shape, q, k, v, {"causal": shape.causal, **_feature(shape, generator, dtype)})
