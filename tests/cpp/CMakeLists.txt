@@ -20,3 +20,21 @@ endif()
 
 include(GoogleTest)
 gtest_discover_tests(foveal_tests DISCOVERY_MODE PRE_TEST)
+
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  # The tests link this libcuda.so.1, so foveal's dlopen() finds it already loaded. An old-style
+  # RPATH puts it before any real driver in LD_LIBRARY_PATH.
+  add_library(stand_in_driver SHARED stand_in_driver.cpp)
+  set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                   LIBRARY_OUTPUT_DIRECTORY stand_in)
+  target_link_libraries(stand_in_driver PRIVATE foveal_internal)
+
+  add_executable(foveal_devices_tests devices_test.cpp)
+  target_link_libraries(foveal_devices_tests PRIVATE foveal foveal_internal stand_in_driver
+                                                     GTest::gtest_main)
+  target_link_options(foveal_devices_tests PRIVATE LINKER:--disable-new-dtags)
+  target_compile_definitions(
+    foveal_devices_tests PRIVATE NVIDIA_WHEELS="${Python_SITELIB}/nvidia"
+                                 KERNEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
+  gtest_discover_tests(foveal_devices_tests DISCOVERY_MODE PRE_TEST)
+endif()
