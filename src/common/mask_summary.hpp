@@ -15,8 +15,16 @@ struct TileCover {
 
   static FOVEAL_INLINE u8 of(DType dtype, const u8* element) {
     if (dtype == DType::boolean) return *element != 0 ? kShows : kAlters;
-    const float term = decode(dtype, element);
-    return term == 0 ? kShows : term == -infinity() ? kAlters : kMixed;
+    if (dtype == DType::float32) return of_bits<u32>(element, 0xFF800000);
+    return of_bits<u16>(element, dtype == DType::float16 ? 0xFC00 : 0xFF80);
+  }
+
+ private:
+  template <class Bits>
+  static FOVEAL_INLINE u8 of_bits(const u8* element, Bits minus_infinity) {
+    const Bits bits = *reinterpret_cast<const Bits*>(element);
+    const bool is_zero = Bits(bits << 1) == 0;
+    return u8((bits != minus_infinity ? kShows : 0) | (is_zero ? 0 : kAlters));
   }
 };
 
