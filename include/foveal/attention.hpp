@@ -36,7 +36,7 @@ template <class T>
 struct AttentionExtras {
   /// Both broadcast to [batch, heads, queries, keys]. A mask is boolean (true keeps) or added.
   T mask{}, bias{};
-  /// What summarize_mask() made of `mask`, as a vector of int32. It saves reading the mask again.
+  /// What summarize_mask() in foveal/mask.hpp made of `mask`. It saves reading the mask again.
   T mask_summary{};
   /// int32 or int64 [sequences]: the keys in use, from the start of each sequence.
   T key_lengths{};

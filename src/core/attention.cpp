@@ -31,7 +31,7 @@ void check_lengths(const AttentionProblem& problem, AttentionExtras<const void*>
     if (environment("FOVEAL_CHECK") != "1" || cuda::is_capturing(device.index, stream)) return;
     for (const Extra& extra : kExtras) {
       const auto& tensor = problem.extras.*extra.tensor;
-      if (!tensor || tensor->empty()) continue;
+      if (!tensor || tensor->empty() || &tensor == &problem.extras.mask_summary) continue;
       if (tensor->dtype != DType::int32 && tensor->dtype != DType::int64) continue;
       const int64_t bytes = (tensor->dim() - 1) * stride_bytes(*tensor, 3) + size_of(tensor->dtype);
       copies.push_back(cuda::read(device.index, addresses.*extra.address, bytes, stream));

@@ -21,7 +21,7 @@ struct Extra {
 inline constexpr std::array kExtras{
     FOVEAL_EXTRA("mask", mask),
     FOVEAL_EXTRA("bias", bias),
-    FOVEAL_EXTRA("the mask's summary", mask_summary),
+    FOVEAL_EXTRA("mask_summary", mask_summary),
     FOVEAL_EXTRA("key_lengths", key_lengths),
     FOVEAL_EXTRA("cu_seqlens_q", query_offsets),
     FOVEAL_EXTRA("cu_seqlens_k", key_offsets),

@@ -5,6 +5,7 @@
 
 #include "core/extras.hpp"
 #include "core/features.hpp"
+#include "core/mask_checks.hpp"
 #include "core/problem.hpp"
 #include "core/validate.hpp"
 
@@ -94,10 +95,7 @@ void check_diagonal(const AttentionProblem& problem) {
 
 void check_mask_and_bias(const AttentionProblem& problem) {
   const auto [block_queries, block_keys] = problem.mask_block;
-  if (smaller(block_queries, block_keys) < 1 || larger(block_queries, block_keys) > kMaxTokens) {
-    kCheck.reject("the mask's blocks are ", block_queries, " by ", block_keys,
-                  ". Pass sizes from 1 to ", kMaxTokens, ".");
-  }
+  check_mask_block(kCheck, problem.mask_block);
   Shape scores = problem.query.shape;
   scores[3] = problem.key.tokens();
   if (const auto& bias = problem.extras.bias) {
@@ -107,12 +105,16 @@ void check_mask_and_bias(const AttentionProblem& problem) {
     kCheck.reject("bias_before_scale is set, but there is no bias. Pass bias=, or unset it.");
   }
   if (const auto& mask = problem.extras.mask) {
-    kCheck.dtype("mask", *mask, {DType::boolean, DType::bfloat16, DType::float16, DType::float32});
+    check_mask_type(kCheck, *mask);
     const bool dense = block_queries == 1 && block_keys == 1;
     check_broadcast(
         "mask", *mask,
         {scores[0], scores[1], ceil_div(scores[2], block_queries), ceil_div(scores[3], block_keys)},
         dense ? "[batch, heads, queries, keys]" : "[batch, heads, query blocks, key blocks]");
+  }
+  if (const auto& summary = problem.extras.mask_summary) {
+    if (!problem.extras.mask) kCheck.reject("mask_summary was given without its mask. Pass both.");
+    check_mask_summary(kCheck, *problem.extras.mask, problem.mask_block, *summary);
   }
 }
 

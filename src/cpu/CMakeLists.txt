@@ -1,6 +1,7 @@
 include(CheckCXXCompilerFlag)
 
-target_sources(foveal PRIVATE backend.cpp launcher.cpp merge.cpp processor.cpp threads.cpp)
+target_sources(foveal PRIVATE backend.cpp launcher.cpp mask_summary.cpp merge.cpp processor.cpp
+                              threads.cpp)
 
 # The library is linked by its name (libgomp.so.1), so a process that has loaded PyTorch's copy
 # shares that one, and its threads.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/lru_cache.hpp"
 #include "cuda/device/survey/params.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
@@ -33,6 +34,17 @@ void MaskSummarizer::launch(const MaskSummary& summary, const ElementView& mask,
   (few_columns ? by_thread_ : by_warp_)
       .launch(static_cast<unsigned>(std::min<i64>(blocks, 1 << 20)), SummaryParams{summary, mask},
               stream);
+}
+
+void summarize_mask(const MaskSummary& summary, const ElementView& mask, int device_index,
+                    void* stream) {
+  constexpr int kTypes = static_cast<int>(DType::int64) + 1;
+  static auto& summarizers = *new LruCache<i64, MaskSummarizer>(kTypes * devices().size());
+  const i64 key = i64{device_index} * kTypes + static_cast<int>(mask.dtype);
+  auto summarizer = summarizers.find(key);
+  if (!summarizer) summarizers.insert(key, summarizer.emplace(mask.dtype, device_index));
+  const ContextScope context(device_index);
+  summarizer->launch(summary, mask, stream);
 }
 
 }  // namespace foveal::cuda

@@ -20,4 +20,8 @@ class MaskSummarizer {
   Function by_thread_, by_warp_;
 };
 
+/// A launch outside any plan.
+void summarize_mask(const MaskSummary& summary, const ElementView& mask, int device_index,
+                    void* stream);
+
 }  // namespace foveal::cuda
