@@ -179,6 +179,11 @@ class CpuLauncher final : public Launcher {
   void run(const AttentionBuffers& buffers, void* /*stream*/) const override {
     Call call = call_;
     call.terms = score_terms_of(problem_, buffers.extras);
+    if (const auto& mask = problem_.extras.mask;
+        mask && !mask->empty() && problem_.extras.mask_summary) {
+      call.mask_summary = summary_of(*mask, problem_.mask_block);
+      call.mask_summary.data = static_cast<u8*>(const_cast<void*>(buffers.extras.mask_summary));
+    }
     call.query = static_cast<const std::byte*>(buffers.query);
     call.key = static_cast<const std::byte*>(buffers.key);
     call.value = static_cast<const std::byte*>(buffers.value);

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "common/mask_summary.hpp"
 #include "common/score_terms.hpp"
 #include "common/sequences.hpp"
 #include "foveal/attention.hpp"
@@ -24,6 +25,7 @@ struct Call {
   int queries;   ///< Of the tensor.
   double scale;
   ScoreTerms terms;
+  MaskSummary mask_summary;  ///< Without an address if the caller gave none.
   ByteStrides query_strides, key_strides, value_strides, output_strides;
   const std::byte* query;
   const std::byte* key;

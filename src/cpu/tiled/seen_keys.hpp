@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/tiled/mask_covers.hpp"
 #include "cpu/tiled/term_tensor.hpp"
 
 namespace foveal::cpu::FOVEAL_ISA {
@@ -31,6 +32,7 @@ class SeenKeys {
     const Mask& band = head_.sequence.mask;
     const TermTensor mask = TermTensor::mask(call_.terms, head_.sequence);
     const TermTensor bias = TermTensor::bias(call_.terms, head_.sequence);
+    const MaskCovers covers(call_, head_.sequence);
     const i64 heads = mask.varies_by_head() || bias.varies_by_head() ? call_.group : 1;
     const int first = tile * kTileKeys;
     std::memset(flags_ + first, 0, size_of(tile));
@@ -40,6 +42,10 @@ class SeenKeys {
     int end = first + size_of(tile);
     int query = smaller(band.queries - 1, end - 1 - band.floor);
     while (begin < end && query >= larger(0, begin - band.diagonal)) {
+      if (covers.present() && hides(covers, heads, query, {begin, end - begin})) {
+        query = smaller(covers.first_alike(query), mask.first_alike(query)) - 1;
+        continue;
+      }
       const int alike = larger(0, larger(mask.first_alike(query), bias.first_alike(query)));
       const int from = larger(begin, band.key_begin(alike));
       const KeyRange keys{from, smaller(end, band.key_end(query)) - from};
@@ -53,6 +59,15 @@ class SeenKeys {
     int count = 0;
     for (int i = 0; i < size_of(tile); ++i) count += flags_[first + i];
     counts_[tile] = count;
+  }
+
+  /// Whether the summary knows the keys to be hidden from the query's whole tile, in every head.
+  [[nodiscard]] bool hides(const MaskCovers& covers, i64 heads, int query, KeyRange keys) const {
+    for (i64 member = 0; member < heads; ++member) {
+      const MaskCovers::Line line = covers.line(head_.kv_head * call_.group + member, query);
+      if (covers.cover(&line, 1, keys) != TileCover::kAlters) return false;
+    }
+    return true;
   }
 
   void mark(const TermTensor& mask, const TermTensor& bias, i64 head, int query,

@@ -2,6 +2,7 @@
 // between the two products, and what sinks and V's scale do to a finished row.
 #pragma once
 
+#include "cpu/tiled/mask_covers.hpp"
 #include "cpu/tiled/rows.hpp"
 #include "cpu/tiled/softmax.hpp"
 #include "cpu/tiled/term_tensor.hpp"
@@ -72,6 +73,7 @@ class BlockTerms {
         head_(head),
         mask_(TermTensor::mask(terms_, head.sequence)),
         bias_(TermTensor::bias(terms_, head.sequence)),
+        covers_(call, head.sequence),
         additive_mask_(mask_.present() && terms_.mask.dtype != DType::boolean),
         in_callers_units_(additive_mask_ || bias_.present() || terms_.softcap > 0 ||
                           terms_.alibi_slopes.present || terms_.query_scale.present ||
@@ -85,6 +87,7 @@ class BlockTerms {
   FOVEAL_NOINLINE void start_strip(int index, const QueryRows& rows, Softmax& softmax) const {
     Strip& strip = strips_[index];
     const i64 sequence = head_.sequence_index;
+    strip.line_count = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       const int row = smaller(lane, rows.count() - 1);  // Spare lanes repeat the last row.
       const int query = rows.query(row);
@@ -93,6 +96,7 @@ class BlockTerms {
       strip.key_end[lane] = head_.sequence.mask.key_end(query);
       if (mask_.present()) strip.mask_rows[lane] = mask_.row(head, query);
       if (bias_.present()) strip.bias_rows[lane] = bias_.row(head, query);
+      if (covers_.present()) strip.add_line(covers_.line(head, query));
       if (!in_callers_units_) continue;
 
       const double unit = softmax.unit(lane) * of_head(terms_.query_scale, sequence, head, 1) *
@@ -105,7 +109,7 @@ class BlockTerms {
   }
 
   [[nodiscard]] FOVEAL_INLINE StripCuts classify(int strip, KeyRange keys, bool band_cuts) const {
-    const Cover mask = mask_.cover(strips_[strip].mask_rows, kLanes, keys);
+    const Cover mask = mask_cover(strips_[strip], keys);
     if (!mask.shows) return {};
     const Cover bias = bias_.cover(strips_[strip].bias_rows, kLanes, keys);
     return {bias.shows, band_cuts, mask.alters, bias.alters};
@@ -159,7 +163,23 @@ class BlockTerms {
     float unit[kLanes], slope[kLanes];
     i64 level_key[kLanes];
     TermTensor::Row mask_rows[kLanes], bias_rows[kLanes];
+    MaskCovers::Line lines[kLanes];
+    int line_count;
+
+    void add_line(MaskCovers::Line line) {
+      if (line_count == 0 || lines[line_count - 1] != line) lines[line_count++] = line;
+    }
   };
+
+  [[nodiscard]] FOVEAL_INLINE Cover mask_cover(const Strip& strip, KeyRange keys) const {
+    if (covers_.present()) {
+      const u8 known = covers_.cover(strip.lines, strip.line_count, keys);
+      if (known != TileCover::kMixed) {
+        return {.shows = known == TileCover::kShows, .alters = known == TileCover::kAlters};
+      }
+    }
+    return mask_.cover(strip.mask_rows, kLanes, keys);
+  }
 
   /// One copy of the decoder for every type.
   FOVEAL_NOINLINE static float of_head(const ElementView& table, i64 sequence, i64 head,
@@ -230,6 +250,7 @@ class BlockTerms {
   const ScoreTerms& terms_;
   const Head& head_;
   TermTensor mask_, bias_;
+  MaskCovers covers_;
   bool additive_mask_;
   bool in_callers_units_;
   Strip* strips_;
