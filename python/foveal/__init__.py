@@ -4,7 +4,8 @@ from foveal._attention import Explanation, attention, explain
 from foveal._errors import BackendError, FovealError, InvalidArgumentError, UnsupportedError
 from foveal._merge import merge
 from foveal._nvrtc import prefer_pytorch_nvrtc as _prefer_pytorch_nvrtc
-from foveal._options import BlockMask
+from foveal._options import BlockMask, PreparedMask
+from foveal._prepare import prepare_mask
 from foveal._sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
@@ -15,11 +16,13 @@ __all__ = [
     "Explanation",
     "FovealError",
     "InvalidArgumentError",
+    "PreparedMask",
     "UnsupportedError",
     "__version__",
     "attention",
     "explain",
     "merge",
+    "prepare_mask",
     "scaled_dot_product_attention",
 ]
 

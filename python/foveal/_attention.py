@@ -54,7 +54,7 @@ def attention(
             integer n that puts query i level with key i + n.
         window: (left, right): the keys seen before and after the diagonal. None is no limit.
         mask: Boolean (true keeps) or added to the scores; broadcasts to
-            [batch, heads, queries, keys]. Or a `BlockMask`.
+            [batch, heads, queries, keys]. Or a `BlockMask` or a `PreparedMask`.
         key_lengths: [sequences] integers: the keys in use, from the start of each.
         cu_seqlens: [sequences + 1] integers: where each of the sequences packed into a batch of 1
             starts. A pair gives the queries' and the keys' own.

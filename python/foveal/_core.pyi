@@ -27,6 +27,15 @@ class Plan:
     workspace_bytes: int
     def run(self, call: Call, out: int, lse: int, workspace: int, stream: int, /) -> None: ...
 
+def mask_summary_size(mask: TensorFields, block: tuple[int, int], /) -> int: ...
+def summarize_mask(
+    mask: TensorFields,
+    block: tuple[int, int],
+    summary: TensorFields,
+    cpu_threads: int,
+    stream: int,
+    /,
+) -> None: ...
 def merge(
     outputs: list[TensorFields],
     lses: list[TensorFields],

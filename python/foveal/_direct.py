@@ -37,6 +37,27 @@ def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     return out, lse
 
 
+def compact_copy(mask: Tensor) -> Tensor:
+    """Contiguous, with one element along each axis that was expanded."""
+    sizes = [
+        torch.sym_min(size, 1) if stride == 0 else size
+        for size, stride in zip(mask.shape, mask.stride(), strict=True)
+    ]
+    return mask.as_strided(sizes, mask.stride()).clone(memory_format=torch.contiguous_format)
+
+
+def prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Tensor, Tensor]:
+    """A copy of the mask, and its summary."""
+    block = (block_queries, block_keys)
+    # Zeros, since the core does not write the padding.
+    summary = mask.new_zeros(_core.mask_summary_size(describe(mask), block), dtype=torch.int32)
+    copy = compact_copy(mask)
+    _core.summarize_mask(
+        describe(copy), block, describe(summary), torch.get_num_threads(), current_stream(copy)
+    )
+    return copy, summary
+
+
 def new_lse(rows: Tensor) -> Tensor:
     return rows.new_empty(tuple(rows.shape)[:3], dtype=torch.float32)
 

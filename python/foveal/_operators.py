@@ -22,7 +22,8 @@ _OPTIONS = """
     bool? causal=None, str? causal_corner=None, Scalar? diagonal=None, str? diagonal_corner=None,
     Scalar? window_left=None, Scalar? window_right=None, Scalar? mask_block_queries=None,
     Scalar? mask_block_keys=None, bool? bias_before_scale=None, Scalar? softcap=None,
-    bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None
+    bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None,
+    Tensor? mask_summary=None
 """
 
 # Where these values go if they are strings. A schema has no unions, and Inductor has an argument of
@@ -69,6 +70,11 @@ def merge(
     return out, lse
 
 
+def prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Tensor, Tensor]:
+    copy, summary = torch.ops.foveal.prepare_mask.default(mask, block_queries, block_keys)
+    return copy, summary
+
+
 def _flatten(values: Values) -> Values:
     flat = {}
     for name, value in values.items():
@@ -113,6 +119,27 @@ def _fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | Non
             device=q.device,
         )
     return out, _direct.new_lse(q) if values.get("return_lse") else None
+
+
+def _fake_prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Tensor, Tensor]:
+    """The core's `mask_summary_for` on symbolic sizes."""
+    if mask.ndim > 4 or not all(
+        isinstance(x, (int, torch.SymInt)) for x in (block_queries, block_keys)
+    ):
+        raise InvalidArgumentError(
+            "prepare_mask: a mask has four axes at most, and block_size holds two integers."
+        )
+
+    def tiles(elements: int, block: int, tile: int) -> int | torch.SymInt:
+        tokens = torch.sym_min(elements * torch.sym_max(block, 1), 2**30)
+        return 1 if elements == 1 else (tokens + tile - 1) // tile
+
+    copy = _direct.compact_copy(mask)
+    batch, heads, rows, columns = (1,) * (4 - copy.ndim) + tuple(copy.shape)
+    bit_bytes = 16 * rows if mask.is_cuda and mask.dtype == torch.bool else 0
+    key_tiles = batch * heads * tiles(columns, block_keys, 128)
+    summary_bytes = key_tiles * (bit_bytes + tiles(rows, block_queries, 64))
+    return copy, mask.new_empty((summary_bytes + 15) // 16 * 4, dtype=torch.int32)
 
 
 def _define(
@@ -169,4 +196,13 @@ _define(
     _direct.merge,
     _direct.new_merged,
     lambda outputs, lses, *_: check_tensors("merge", name_parts(outputs, lses)),
+)
+# The copy is made inside: an exported program does not guard strides, so a traced slice of an
+# expanded example would drop the rows of a later mask.
+_define(
+    "prepare_mask",
+    "(Tensor mask, Scalar block_queries, Scalar block_keys) -> (Tensor, Tensor)",
+    _direct.prepare_mask,
+    _fake_prepare_mask,
+    lambda mask, *_: check_tensors("prepare_mask", {"mask": mask}),
 )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from foveal._errors import InvalidArgumentError
 from foveal._tensors import check_tensors, is_causal_bias
@@ -31,6 +32,54 @@ class BlockMask:
     """The queries and the keys of a block."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PreparedMask:
+    """What `prepare_mask` returns. Pass it as `mask=`."""
+
+    # The summary is of exactly this tensor, which must reach the core neither expanded nor cast.
+    _mask: Tensor
+    _summary: Tensor
+    _block_size: tuple[int, int]
+
+    @property
+    def device(self) -> torch.device:
+        return self._mask.device
+
+    def to(self, device: torch.device | str | int) -> PreparedMask:
+        """The same mask, prepared for `device`."""
+        from foveal._prepare import prepare_mask  # It imports this module.
+
+        moved = self._mask.to(device=device)
+        return self if moved is self._mask else prepare_mask(BlockMask(moved, self._block_size))
+
+    def __repr__(self) -> str:
+        return (
+            f"PreparedMask(shape={list(self._mask.shape)}, dtype={self._mask.dtype}, "
+            f"block_size={self._block_size}, device='{self.device}')"
+        )
+
+
+def _from_leaves(tensors: Iterable[Tensor], block_size: tuple[int, int]) -> PreparedMask:
+    mask, summary = tensors
+    return PreparedMask(mask, summary, block_size)
+
+
+# An exported program can then take one, and be saved with it as an example.
+_pytree.register_pytree_node(
+    PreparedMask,
+    lambda x: ([x._mask, x._summary], x._block_size),
+    _from_leaves,
+    serialized_type_name="foveal.PreparedMask",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+    flatten_with_keys_fn=lambda x: (
+        [(_pytree.GetAttrKey("_mask"), x._mask), (_pytree.GetAttrKey("_summary"), x._summary)],
+        x._block_size,
+    ),
+)
+torch.serialization.add_safe_globals([PreparedMask])
+
+
 class Options(TypedDict, total=False):
     """All keywords but `return_lse`, on which the result's type depends."""
 
@@ -39,7 +88,7 @@ class Options(TypedDict, total=False):
     causal: Causal
     diagonal: Corner | int | None
     window: tuple[int | None, int | None] | None
-    mask: Tensor | BlockMask | None
+    mask: Tensor | BlockMask | PreparedMask | None
     key_lengths: Tensor | None
     cu_seqlens: Tensor | tuple[Tensor, Tensor] | None
     bias: Tensor | None
@@ -82,6 +131,9 @@ def sort_arguments(
             tensors["cu_seqlens_q"] = value
         elif name == "mask" and isinstance(value, BlockMask):
             tensors[name], values["mask_block"] = value.blocks, value.block_size
+        elif name == "mask" and isinstance(value, PreparedMask):
+            tensors[name], tensors["mask_summary"] = value._mask, value._summary
+            values["mask_block"] = value._block_size
         elif is_causal_bias(value):
             raise InvalidArgumentError(
                 f"attention: {name} is a CausalBias, which holds no numbers. Pass causal= instead."

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foveal._attention import attention
 from foveal._errors import InvalidArgumentError, UnsupportedError
-from foveal._options import Causal, Corner, Precision
+from foveal._options import Causal, Corner, Precision, PreparedMask
 from foveal._tensors import check_tensors, is_causal_bias
 
 _NAME = "scaled_dot_product_attention"
@@ -21,7 +21,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | PreparedMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -36,7 +36,8 @@ def scaled_dot_product_attention(
         key: [..., kv_heads, keys, dim].
         value: [..., kv_heads, keys, value_dim].
         attn_mask: Boolean (true keeps) or added to the scores; broadcasts to
-            [..., heads, queries, keys]. Or a `torch.nn.attention.bias.CausalBias`.
+            [..., heads, queries, keys]. Or a `torch.nn.attention.bias.CausalBias`, or a
+            `PreparedMask`.
         dropout_p: Must be 0.
         is_causal: The first query sees the first key alone. A mask applies as well.
         scale: 1 / sqrt(dim) if None.
@@ -52,8 +53,11 @@ def scaled_dot_product_attention(
         raise InvalidArgumentError(f"{_NAME}: is_causal is {is_causal!r}. Pass True or False.")
     tensors = {"query": query, "key": key, "value": value}
     causal: Causal = "top_left" if is_causal else False
+    prepared = None
     if is_causal_bias(attn_mask):
         causal = _corner_of(attn_mask, query, key, is_causal)
+    elif isinstance(attn_mask, PreparedMask):
+        prepared, tensors["attn_mask"] = attn_mask, attn_mask._mask
     elif attn_mask is not None:
         tensors["attn_mask"] = attn_mask
     check_tensors(_NAME, tensors)
@@ -61,18 +65,24 @@ def scaled_dot_product_attention(
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         tensors = {name: _autocast(x, dtype) for name, x in tensors.items()}
+        if prepared is not None and tensors["attn_mask"].dtype != prepared._mask.dtype:
+            raise UnsupportedError(
+                f"{_NAME}: attn_mask was prepared as {prepared._mask.dtype}, but autocast would "
+                f"convert it. Prepare mask.to({dtype}), or a boolean mask."
+            )
 
     outer = None
     q, k, v, *mask = tensors.values()
     if not _are_operands(q, k, v, enable_gqa):
         outer = _outer_shape(tensors, enable_gqa)
+        if prepared is not None:
+            _check_needs_no_expanding(tensors.pop("attn_mask"), outer[:-1])
         q, k, v, *mask = [_with_four_axes(x, outer[:-1]) for x in tensors.values()]
         batch = math.prod(outer[:-1])
         q = q.expand(batch, outer[-1] if outer else 1, -1, -1)
         k, v = [x.expand(batch, -1, -1, -1) for x in _with_equal_heads(k, v, q.shape[1])]
-    out = attention(
-        q, k, v, mask=mask[0] if mask else None, causal=causal, scale=scale, precision=precision
-    )
+    attn_mask = prepared if prepared is not None else mask[0] if mask else None
+    out = attention(q, k, v, mask=attn_mask, causal=causal, scale=scale, precision=precision)
     return out if outer is None else out.view(*outer, *out.shape[2:])
 
 
@@ -143,6 +153,15 @@ def _with_four_axes(x: Tensor, batch: Sequence[int]) -> Tensor:
     if len(batch) == 1:
         return x
     return x.expand(*batch, *x.shape[-3:]).flatten(0, -4)
+
+
+def _check_needs_no_expanding(mask: Tensor, batch: Sequence[int]) -> None:
+    """A prepared mask goes to `attention` as it is, while the inputs' batch axes are joined."""
+    if mask.ndim == 4 and mask.shape[0] != 1 and mask.shape[0] != math.prod(batch):
+        raise UnsupportedError(
+            f"{_NAME}: attn_mask is prepared, and varies along one of the batch axes "
+            f"{list(batch)}. Join those axes in the inputs and the mask, and then prepare it."
+        )
 
 
 def _with_equal_heads(k: Tensor, v: Tensor, query_heads: int) -> tuple[Tensor, Tensor]:
