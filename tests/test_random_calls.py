@@ -164,12 +164,15 @@ def draw_terms(draw, shape, device, dim, dtype):
 
 def draw_call(draw, kernel):
     """Most calls have the types, head dims and layouts that tuned kernels take."""
+    tuned_only = kernel.family == "hopper"
     shape, unusual = draw_shape(draw), sometimes(draw)
     dims = one_of(*HEAD_DIMS) | one_of(40, 72, 80, 96, 160, 192, 256)
-    dims = dims | st.integers(1, 512) if unusual else dims
+    if unusual:
+        dims |= st.integers(1, 32).map(lambda n: 8 * n) if tuned_only else st.integers(1, 512)
     dim = draw(dims)
     value_dim = draw(dims) if sometimes(draw) else dim
     dtype = draw(st.sampled_from(DTYPES + FP8_DTYPES if sometimes(draw) else DTYPES[:2]))
+    hypothesis.assume(kernel.takes(dtype, dim, value_dim))
     hypothesis.assume(math.prod(shape.scores) < 2**23)
     hypothesis.assume(shape.batch * shape.kv_heads * shape.scores[3] * (dim + value_dim) < 2**23)
 
@@ -189,7 +192,7 @@ def draw_call(draw, kernel):
     if value_dim < 32:  # A row of few channels may cancel to nothing, and its relative error soars.
         v += 4
     k, v = with_unseen(math.nan, q, k, v, **options)
-    layouts = ALIGNED + AWKWARD if unusual else ALIGNED
+    layouts = ALIGNED + AWKWARD if unusual and not tuned_only else ALIGNED
     inputs = [draw_layout(draw, x.to(dtype), layouts) for x in (q, k, v)]
     hypothesis.assume(rows_with_several_keys(*inputs, **options) >= MIN_ROWS)
     if sometimes(draw):
@@ -215,8 +218,6 @@ def summary(x):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_any_call_keeps_the_promise(kernel, seed):
-    refusals = []
-
     @hypothesis.seed(f"{kernel.name} {seed}")
     @hypothesis.settings(
         max_examples=EXAMPLES.get(kernel.family, EXAMPLES["cpu"]),
@@ -230,15 +231,6 @@ def test_any_call_keeps_the_promise(kernel, seed):
         inputs, options = draw_call(data.draw, kernel)
         for name, value in (*zip("qkv", inputs, strict=True), *options.items()):
             hypothesis.note(f"{name}: {summary(value)}")
-        found = foveal.explain(*inputs, **kernel.forcing, **options)
-        if kernel.family == "hopper" and found.kernel is None:
-            refusals.append(found.reasons[kernel.name])
-            hypothesis.reject()
         kernel.check(*inputs, **options)
 
-    try:
-        check()
-    except hypothesis.errors.Unsatisfiable:
-        if not refusals:
-            raise
-        pytest.skip(f"{kernel.name} refused every call: {'; '.join(sorted(set(refusals)))}")
+    check()

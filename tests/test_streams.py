@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.accuracy import assert_same
+from support.processes import run_python
 
 SHAPE = {"queries": 1024, "keys": 1024, "batch": 1, "heads": 12}
 DELAY_CYCLES = 10**8
@@ -41,6 +42,31 @@ def test_a_graph_replays_on_new_values(kernel, causal):
             x.copy_(factor * new)
         graph.replay()
         assert_same(captured, kernel(*inputs, causal=causal, return_lse=True))
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_the_first_call_of_a_process(tmp_path):
+    """So the driver is loaded, and each kernel compiled and loaded, inside the capture."""
+    code = """
+        import torch, foveal
+        q, k, v = torch.randn(3, 2, 4, 300, 64, dtype=torch.float16, device="cuda")
+        lengths = torch.tensor([300, 77], device="cuda")
+        mask = torch.rand(300, 300, device="cuda") < 0.7
+
+        def call():
+            options = {"mask": foveal.prepare_mask(mask), "key_lengths": lengths, "return_lse": True}
+            fast = foveal.attention(q, k, v, precision="fast", kernel="hopper_fast", **options)
+            general = foveal.attention(q.float(), k.float(), v.float(), **options)
+            return foveal.merge(*zip(fast, general))[0]
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = call()
+        v.normal_(), mask.logical_not_(), lengths.copy_(lengths.flip(0))
+        graph.replay()
+        print(captured.equal(call()) and bool(captured.any()))
+    """
+    assert run_python(code, FOVEAL_CACHE_DIR=tmp_path) == "True"
 
 
 def test_threads_call_at_once(kernel):

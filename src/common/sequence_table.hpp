@@ -69,8 +69,13 @@ struct SequenceTable {
   Divisor alike_sizes[kUnits];
 
   template <bool Ragged>
+    requires Ragged
+  [[nodiscard]] FOVEAL_INLINE const TiledSequence& at(int entry) const {
+    return entries[entry];
+  }
+
+  template <bool Ragged>
   [[nodiscard]] FOVEAL_INLINE TiledSequence at(int entry) const {
-    if constexpr (Ragged) return entries[entry];
     TiledSequence sequence = alike;
     sequence.index = sequence.batch = entry;
     sequence.before[kBlocks] = entry * alike.sizes[kBlocks];

@@ -46,6 +46,13 @@ Sequence whole_sequence(const AttentionProblem& problem) {
   return sequences.of_lengths(sequences.queries, sequences.keys);
 }
 
+Mask typical_mask(const AttentionProblem& problem) {
+  const Sequences sequences = sequences_of(problem);
+  const i64 parts = sequences.packed() ? larger<i64>(1, sequences.count) : 1;
+  const auto share = [&](int tokens) { return static_cast<int>(ceil_div<i64>(tokens, parts)); };
+  return sequences.of_lengths(share(sequences.queries), share(sequences.keys)).mask;
+}
+
 int64_t stride_bytes(const TensorDesc& tensor, size_t axis) {
   return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
 }

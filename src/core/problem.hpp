@@ -19,6 +19,9 @@ inline constexpr int64_t kMaxTokens = (int64_t{1} << 30) - 1024;
   return whole_sequence(problem).mask;
 }
 
+/// Lengths are not known to a plan, so packed sequences are taken to be equally long.
+[[nodiscard]] Mask typical_mask(const AttentionProblem& problem);
+
 /// Zero for an axis of one element, whose stride may be anything.
 [[nodiscard]] int64_t stride_bytes(const TensorDesc& tensor, size_t axis);
 

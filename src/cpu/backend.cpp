@@ -41,14 +41,6 @@ CpuIsa isa_cap() {
        join(names), ", or unset it to use the best that the processor has.");
 }
 
-/// Lengths are not known to a plan, so packed sequences are taken to be equally long.
-Mask typical_mask(const AttentionProblem& problem) {
-  const Sequences sequences = sequences_of(problem);
-  const i64 parts = sequences.packed() ? larger<i64>(1, sequences.count) : 1;
-  const auto share = [&](int tokens) { return static_cast<int>(ceil_div<i64>(tokens, parts)); };
-  return sequences.of_lengths(share(sequences.queries), share(sequences.keys)).mask;
-}
-
 class CpuKernel final : public Kernel {
  public:
   CpuKernel(CpuIsa isa, Precision precision)

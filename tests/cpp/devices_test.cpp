@@ -137,7 +137,7 @@ class DevicesTest : public testing::Test {
     EXPECT_NO_THROW(operation.run(device, stream)) << "on GPU " << device;
     EXPECT_EQ(context_stack(), before);
     std::vector<Call> calls = stand_in::take_calls();
-    EXPECT_GT(count(calls, "cuLaunchKernel"), 0);
+    EXPECT_GT(count(calls, "cuLaunchKernelEx"), 0);
     for (const Call& call : calls) EXPECT_EQ(call.device, device) << call.name;
     return calls;
   }
@@ -238,7 +238,7 @@ TEST_F(DevicesTest, ABadLengthIsReadFromTheTensorsGpuAndStopsTheCall) {
                                  [] { attend_with_length(kHopper, nullptr, kTokens + 1); }));
   const std::vector<Call> calls = stand_in::take_calls();
   EXPECT_GT(count(calls, "cuStreamSynchronize"), 0);
-  EXPECT_EQ(count(calls, "cuLaunchKernel"), 0);
+  EXPECT_EQ(count(calls, "cuLaunchKernelEx"), 0);
   for (const Call& call : calls) EXPECT_EQ(call.device, kHopper) << call.name;
 }
 

@@ -63,7 +63,7 @@ TEST(NvidiaAbi, DriverFunctions) {
   EXPECT_DECLARED(Driver, cuLibraryGetKernel);
   EXPECT_DECLARED(Driver, cuKernelGetFunction);
   EXPECT_DECLARED(Driver, cuFuncSetAttribute);
-  EXPECT_DECLARED(Driver, cuLaunchKernel);
+  EXPECT_DECLARED(Driver, cuLaunchKernelEx);
   EXPECT_DECLARED(Driver, cuTensorMapEncodeTiled);
 }
 
@@ -98,6 +98,19 @@ TEST(NvidiaAbi, Constants) {
   EXPECT_CONSTANT(TensorMapSwizzle::bytes_128, CU_TENSOR_MAP_SWIZZLE_128B);
   EXPECT_CONSTANT(TensorMapL2Promotion::bytes_128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
   EXPECT_CONSTANT(TensorMapFill::zeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  EXPECT_CONSTANT(LaunchAttributeId::programmatic_stream_serialization,
+                  CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+}
+
+TEST(NvidiaAbi, Structures) {
+  EXPECT_EQ(sizeof(LaunchAttribute), sizeof(CUlaunchAttribute));
+  EXPECT_EQ(offsetof(LaunchAttribute, value), offsetof(CUlaunchAttribute, value));
+  EXPECT_EQ(sizeof(LaunchConfig), sizeof(CUlaunchConfig));
+  EXPECT_EQ(offsetof(LaunchConfig, block), offsetof(CUlaunchConfig, blockDimX));
+  EXPECT_EQ(offsetof(LaunchConfig, shared_bytes), offsetof(CUlaunchConfig, sharedMemBytes));
+  EXPECT_EQ(offsetof(LaunchConfig, stream), offsetof(CUlaunchConfig, hStream));
+  EXPECT_EQ(offsetof(LaunchConfig, attributes), offsetof(CUlaunchConfig, attrs));
+  EXPECT_EQ(offsetof(LaunchConfig, attribute_count), offsetof(CUlaunchConfig, numAttrs));
   EXPECT_EQ(sizeof(TensorMap), sizeof(CUtensorMap));
   EXPECT_GE(alignof(TensorMap), alignof(CUtensorMap));
 }

@@ -244,17 +244,19 @@ Result cuFuncSetAttribute(FunctionHandle handle, FunctionAttribute attribute, in
   return record("cuFuncSetAttribute", function.context);
 }
 
-Result cuLaunchKernel(FunctionHandle handle, unsigned grid_x, unsigned /*grid_y*/,
-                      unsigned /*grid_z*/, unsigned /*block_x*/, unsigned /*block_y*/,
-                      unsigned /*block_z*/, unsigned shared_bytes, void* stream,
-                      void** /*parameters*/, void** /*extra*/) {
+Result cuLaunchKernelEx(const LaunchConfig* config, FunctionHandle handle, void** /*parameters*/,
+                        void** /*extra*/) {
+  void* stream = config->stream;
   const Function& function = *reinterpret_cast<Function*>(handle);
   if (current_context() == nullptr) return kInvalidContext;
   if (function.context != current_context() || function.context != context_of(stream)) {
     return kInvalidHandle;
   }
-  if (grid_x == 0 || shared_bytes > function.max_shared_bytes) return kInvalidValue;
-  return record("cuLaunchKernel", function.context, stream);
+  if (config->grid[0] == 0 || config->shared_bytes > function.max_shared_bytes)
+    return kInvalidValue;
+  if (config->attribute_count > 0 && kSmOfDevice.at(function.context->device) < 90)
+    return kNotSupported;
+  return record("cuLaunchKernelEx", function.context, stream);
 }
 
 Result cuTensorMapEncodeTiled(void* /*map*/, TensorMapType /*type*/, uint32_t /*rank*/,

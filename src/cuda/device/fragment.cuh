@@ -52,6 +52,14 @@ struct Scores {
   Raw raw[kCount];
   float scale[2];  ///< Positive. With INT8 operands it differs between the lanes of a quad.
 
+  /// Integers must not have been hidden yet.
+  FOVEAL_DEVICE Scores<float> as_floats() const {
+    Scores<float> floats{.scale = {scale[0], scale[1]}};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) floats.raw[i] = raw[i];
+    return floats;
+  }
+
   FOVEAL_DEVICE void keep(const Visible& visible) {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {

@@ -7,12 +7,17 @@
 
 namespace foveal::cuda {
 
+/// The weight of a row's reference score. Two octaves above it E4M3 ends.
+inline constexpr float kTopWeight = 112;
+inline constexpr float kTopLog2 = 6.807355F;
+inline constexpr float kHeadroom = 1.9F;
+
 /// A thread's view of one row in one tile. All but `peak` are in units of log2.
 template <class Raw>
 struct RowLevels {
   Raw peak;         ///< The largest raw score.
   float scale;      ///< Of one raw unit.
-  float reference;  ///< The score that gets the weight 2^kTopLog2.
+  float reference;  ///< The score that gets kTopWeight.
   float rise;       ///< Of the peak above the reference; at most kHeadroom.
 };
 
@@ -25,9 +30,6 @@ struct RowLevels {
 /// float, and either gives 0.
 class DirectCoder {
  public:
-  static constexpr float kTopLog2 = 6.807355F;  // log2(112), the value of kTopCode.
-  static constexpr float kHeadroom = 1.9F;      // 16 codes more is 126, and 127 is NaN.
-
   FOVEAL_DEVICE explicit DirectCoder(const RowLevels<int>& row) : slope_(8 * row.scale) {
     // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
     const float share = fmaf(row.rise, 8 * 0x1p-23F, kTopCode * 0x1p-23F) * ptx::reciprocal(slope_);
@@ -43,8 +45,8 @@ class DirectCoder {
   }
 
  private:
-  /// At this mantissa, 1.75, E4M3 exceeds a true power of 2^(1/8) by just its average, so the key
-  /// that sets the reference gets neither more nor less than its share.
+  /// Of kTopWeight. At its mantissa, 1.75, E4M3 exceeds a true power of 2^(1/8) by just its
+  /// average, so the key that sets the reference gets neither more nor less than its share.
   static constexpr float kTopCode = 110;
   static constexpr float kOne = 0x1p-149F;  // The float whose bits are the integer 1.
 
@@ -64,9 +66,6 @@ class DirectCoder {
 /// it takes float scores too.
 class NearestCoder {
  public:
-  static constexpr float kTopLog2 = 7;
-  static constexpr float kHeadroom = 1.8F;  // Up to 448.
-
   template <class Raw>
   FOVEAL_DEVICE explicit NearestCoder(const RowLevels<Raw>& row)
       : scale_(row.scale), offset_(kTopLog2 - row.reference) {}

@@ -49,7 +49,8 @@ class GeneralLauncher final : public Launcher {
                                .query_blocks = query_blocks,
                                .blocks = query.batch() * query.heads() * query_blocks};
     const ContextScope context(query.device.index);
-    function_.launch(static_cast<unsigned>(std::min<i64>(params.blocks, 1 << 18)), params, stream);
+    LaunchQueue queue{stream};
+    function_.launch(static_cast<unsigned>(std::min<i64>(params.blocks, 1 << 18)), params, queue);
   }
 
  private:

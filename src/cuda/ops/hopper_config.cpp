@@ -11,13 +11,32 @@ namespace {
 
 constexpr int kSharedBytes = 227 * 1024;  // The same on every sm_90.
 
+/// Whether neighbouring keys lie side by side, in rows that start on a multiple of `bytes`.
+bool has_aligned_rows(const TensorDesc& tensor, int bytes) {
+  bool aligned = tensor.dim() > 1 && tensor.strides[3] == 1 && tensor.alignment_bytes >= bytes;
+  for (size_t axis = 0; axis < 3; ++axis) aligned &= stride_bytes(tensor, axis) % bytes == 0;
+  return aligned;
+}
+
 TermConfig term_of(const std::optional<TensorDesc>& tensor, int64_t block_keys) {
   if (!tensor || tensor->dtype == DType::boolean) return {};
-  const int pair_bytes = 2 * size_of(tensor->dtype);
-  bool paired = block_keys == 1 && tensor->strides[3] == 1 && tensor->dim() % 2 == 0 &&
-                tensor->alignment_bytes >= pair_bytes;
-  for (size_t axis = 0; axis < 3; ++axis) paired &= stride_bytes(*tensor, axis) % pair_bytes == 0;
+  const bool paired = block_keys == 1 && tensor->dim() % 2 == 0 &&
+                      has_aligned_rows(*tensor, 2 * size_of(tensor->dtype));
   return {paired ? TermLayout::paired : TermLayout::scattered, tensor->dtype};
+}
+
+/// Rows that are all the same come from the cache anyway, and wide heads leave no room.
+void stage_a_term(ForwardConfig& config, const AttentionProblem& problem) {
+  const auto gains = [&](const TermConfig& term, const std::optional<TensorDesc>& tensor) {
+    return term.present() && size_of(term.dtype) == 2 && stride_bytes(*tensor, 2) != 0 &&
+           has_aligned_rows(*tensor, 16) && config.tile_dim() <= 128;
+  };
+  if (gains(config.bias, problem.extras.bias)) {
+    config.bias.layout = TermLayout::staged;
+  } else if (gains(config.mask, problem.extras.mask) && problem.mask_block[0] == 1 &&
+             problem.mask_block[1] == 1) {
+    config.mask.layout = TermLayout::staged;
+  }
 }
 
 ForwardConfig features_of(const AttentionProblem& problem) {
@@ -38,6 +57,7 @@ ForwardConfig features_of(const AttentionProblem& problem) {
     config.mask = term_of(problem.extras.mask, problem.mask_block[1]);
     config.bias = term_of(problem.extras.bias, 1);
     config.early_bias = config.bias.present() && problem.bias_before_scale;
+    stage_a_term(config, problem);
   }
   return config;
 }
@@ -47,13 +67,6 @@ int consumers_of(const ForwardConfig& config, const AttentionProblem& problem) {
   // A job that spans two rows of a block mask loads the tiles of both, for part of its consumers.
   const int64_t rows = config.mask_rows ? problem.mask_block[0] : 1;
   return rows % (2 * kWarpgroupQueries) == 0 && rows % (3 * kWarpgroupQueries) != 0 ? 2 : 3;
-}
-
-Turn turn_of(const ForwardConfig& config) {
-  if (config.consumers == 2) return Turn::softmax;
-  // On an H100 turns gain `exact` 10% and `balanced` at head dim 128 8%.
-  const bool pays = !config.int8_scores || (!config.fp8_values && config.tile_dim() == 128);
-  return pays ? Turn::maxima : Turn::none;
 }
 
 /// A second stage matters more than a shelf on the chip, and that more than further stages.
@@ -82,7 +95,6 @@ ForwardConfig config_of(Precision kernel, const AttentionProblem& problem) {
   config.unbiased_sums =
       config.fp8_values && (problem.with_lse || config.sinks || config.with_terms());
   config.consumers = consumers_of(config, problem);
-  config.turn = turn_of(config);
   divide_shared_memory(config);
   return config;
 }
@@ -115,7 +127,6 @@ Program program_of(const ForwardConfig& config) {
   field("fp8_values", config.fp8_values);
   field("unbiased_sums", config.unbiased_sums);
   field("consumers", config.consumers);
-  field("turn", concat("Turn(", static_cast<int>(config.turn), ")"));
   field("stages", config.stages);
   field("shelf_on_chip", config.shelf_on_chip);
   return {concat("#include \"cuda/device/hopper/forward.cuh\"\n"

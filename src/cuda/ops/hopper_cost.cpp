@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/features.hpp"
 #include "core/problem.hpp"
-#include "cuda/device/hopper/config.hpp"
+#include "cuda/ops/hopper_config.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -16,44 +17,69 @@ struct BlockCost {
   double fixed;  ///< Staging Q and storing the output.
 };
 
-BlockCost block_cost(Precision kernel, const AttentionProblem& problem) {
-  using ByWidth = std::array<BlockCost, 3>;  // Head dims up to 64, 96 and 128.
-  constexpr ByWidth kExact{{{1.5, 2.2}, {1.85, 3}, {2.05, 3.5}}};
-  constexpr ByWidth kBalanced{{{1.7, 3}, {1.9, 4}, {1.9, 4.7}}};
-  constexpr ByWidth kFast{{{1.03, 3.7}, {1.18, 5.2}, {1.38, 6}}};
-  constexpr ByWidth kFastWithLse{{{1.4, 4}, {1.65, 5.7}, {1.8, 6.5}}};
-  const auto dim = static_cast<int>(std::max(problem.query.dim(), problem.value.dim()));
-  const size_t width = padded_value_dim(std::min(dim, 128)) / 32 - 2;
-  if (kernel == Precision::exact) return kExact.at(width);
-  if (kernel == Precision::balanced) return kBalanced.at(width);
-  return (problem.with_lse ? kFastWithLse : kFast).at(width);
+/// Three consumers, then two.
+struct Costs {
+  std::array<BlockCost, 3> three;  ///< Head dims up to 64, 96 and 128.
+  std::array<BlockCost, 3> two;    ///< Up to 128, 192 and 256.
+};
+
+const Costs& costs_of(const ForwardConfig& config) {
+  static constexpr Costs kExact{{{{1.42, 2.2}, {1.72, 3}, {2.03, 3.5}}},
+                                {{{1.72, 3}, {1.88, 4}, {2.92, 5}}}};
+  static constexpr Costs kBalanced{{{{1.35, 3}, {1.58, 4}, {1.77, 4.7}}},
+                                   {{{1.55, 4}, {1.65, 5.5}, {2.42, 6.5}}}};
+  static constexpr Costs kFast{{{{1.03, 3.7}, {1.18, 5.2}, {1.38, 6}}},
+                               {{{1.1, 5}, {1.2, 7}, {2, 10}}}};
+  static constexpr Costs kFastUnbiased{{{{1.4, 4}, {1.65, 5.7}, {1.8, 6.5}}},
+                                       {{{1.55, 5}, {1.65, 7}, {2.3, 10}}}};
+  if (!config.fp8_values) return config.int8_scores ? kBalanced : kExact;
+  return config.unbiased_sums ? kFastUnbiased : kFast;
 }
 
-double preparation_microseconds(Precision kernel, const AttentionProblem& problem, int keys) {
-  constexpr double kLaunches = 10;
-  constexpr double kPerByte = 0.9e-6;  // Each is read twice, and written once at half the size.
-  if (kernel == Precision::exact) return 0;
-  const TensorDesc& key = problem.key;
-  const double bytes = static_cast<double>(key.batch() * key.heads() * key.dim()) *
-                       round_up(keys, kTileKeys) * size_of(key.dtype);
-  return kLaunches + kPerByte * bytes * (kernel == Precision::fast ? 2 : 1);
+BlockCost block_cost(const ForwardConfig& config) {
+  const int dim = padded_value_dim(std::max(config.key_dim, config.value_dim));
+  const Costs& costs = costs_of(config);
+  if (config.consumers == 3) return costs.three.at(dim / 32 - 2);
+  const BlockCost plain = costs.two.at(std::max(0, ceil_div(dim, 64) - 2));
+  // Terms hide most of what the products gain, unless the heads are wide.
+  const double least = costs_of({}).two[0].per_tile;
+  return {config.with_terms() ? std::max(plain.per_tile, least) : plain.per_tile, plain.fixed};
+}
+
+double preparation_microseconds(const ForwardConfig& config, double keys) {
+  constexpr double kLaunches = 8;
+  constexpr double kQuantizing = 1.8e-6;  // Of an element: two reads, and a write of half the size.
+  constexpr double kWidening = 1.1e-6;
+  const auto operand = [&](bool quantized, int dim) {
+    if (quantized) return kQuantizing * (dim + config.tile_dim()) / 2;
+    return config.scaled_inputs() ? kWidening * dim : 0;
+  };
+  return (config.int8_scores ? kLaunches : 0) +
+         keys * (operand(config.int8_scores, config.key_dim) +
+                 operand(config.fp8_values, config.value_dim));
 }
 
 }  // namespace
 
 double hopper_microseconds(Precision kernel, const AttentionProblem& problem,
                            const DeviceInfo& device) {
-  const Mask mask = mask_of(problem);
+  constexpr double kSparseShare = 0.25;  // What a block mask is taken to keep.
+  const ForwardConfig config = config_of(kernel, problem);
+  const Mask mask = typical_mask(problem);
+  const auto sequences = static_cast<double>(sequence_count(problem));
   const int queries = std::max(1, mask.queries);
-  const double blocks =
-      static_cast<double>(problem.query.batch() * problem.query.heads()) * ceil_div(queries, 192);
-  const double tiles_per_block = std::ceil(visible_pairs(mask) / queries / kTileKeys);
-  const double busy_share =
-      std::min(1.0, static_cast<double>(round_up(queries, kWarpgroupQueries)) / 192);
-  const BlockCost cost = block_cost(kernel, problem);
+  const double blocks = sequences * static_cast<double>(problem.query.heads()) *
+                        ceil_div(queries, config.block_queries());
+  const double kept = problem.mask_block[1] > 1 ? kSparseShare : 1;
+  const double tiles_per_block = std::ceil(kept * visible_pairs(mask) / queries / kTileKeys);
+  const double busy_share = std::min(
+      1.0, static_cast<double>(round_up(queries, kWarpgroupQueries)) / config.block_queries());
+  const BlockCost cost = block_cost(config);
+  const double keys =
+      sequences * static_cast<double>(problem.key.heads()) * round_up(mask.keys, kTileKeys);
   return std::ceil(blocks / device.multiprocessors) *
              (cost.fixed + cost.per_tile * tiles_per_block * busy_share) +
-         preparation_microseconds(kernel, problem, mask.keys);
+         preparation_microseconds(config, keys);
 }
 
 }  // namespace foveal::cuda

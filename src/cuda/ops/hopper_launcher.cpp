@@ -98,15 +98,16 @@ HopperLauncher::HopperLauncher(const AttentionProblem& problem, const ForwardCon
 }
 
 TensorMap HopperLauncher::map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
-                                 const void* address, void* workspace, void* stream) const {
+                                 const void* address, void* workspace, LaunchQueue& queue) const {
   if (bounds_.most[kTiles] == 0) return {};
   if (!widening) return encode_map(tensor, address, bounds_.end_key);
-  return encode_map(widening->result(), widening->launch(address, workspace, stream),
+  return encode_map(widening->result(), widening->launch(address, workspace, queue),
                     bounds_.end_key);
 }
 
 void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
   const ContextScope context(problem_.query.device.index);
+  LaunchQueue queue{stream};
   ForwardParams params = params_;
   params.query = at_address(params.query, buffers.query);
   params.output = at_address(params.output, buffers.output);
@@ -114,22 +115,22 @@ void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
   params.terms = score_terms_of(problem_, buffers.extras);
   if (shelves_) params.shelves = shelves_->in(buffers.workspace);
 
-  const Findings findings = survey_.launch(problem_, buffers, stream);
+  const Findings findings = survey_.launch(problem_, buffers, queue);
   params.table = findings.table;
   params.seen = findings.seen;
   params.summary = findings.summary;
   params.tickets = findings.tickets;
   if (!config_.int8_scores)
-    params.key_map = map_of(problem_.key, wide_keys_, buffers.key, buffers.workspace, stream);
+    params.key_map = map_of(problem_.key, wide_keys_, buffers.key, buffers.workspace, queue);
   if (!config_.fp8_values)
     params.value_map =
-        map_of(problem_.value, wide_values_, buffers.value, buffers.workspace, stream);
+        map_of(problem_.value, wide_values_, buffers.value, buffers.workspace, queue);
   if (preparation_) {
-    const QuantizedOperands operands = preparation_->launch(buffers, findings, stream);
+    const QuantizedOperands operands = preparation_->launch(buffers, findings, queue);
     params.quantized_keys = operands.keys;
     params.quantized_values = operands.values;
   }
-  forward_.launch(workers_, params, stream);
+  forward_.launch(workers_, params, queue);
 }
 
 }  // namespace foveal::cuda

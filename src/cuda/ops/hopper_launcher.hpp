@@ -20,7 +20,7 @@ class HopperLauncher final : public Launcher {
  private:
   /// K or V for a 16-bit product.
   [[nodiscard]] TensorMap map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
-                                 const void* address, void* workspace, void* stream) const;
+                                 const void* address, void* workspace, LaunchQueue& queue) const;
 
   AttentionProblem problem_;
   ForwardConfig config_;

@@ -12,7 +12,7 @@ namespace foveal::cuda {
 Program mask_summary_program(DType mask, int sm) {
   const auto entry = [&](const char* name) {
     return entry_point(name, "SummaryParams", concat(name, "<", spelling_of(mask), ">"),
-                       "kSurveyThreads");
+                       "kSurveyThreads, 2");
   };
   return {concat("#include \"cuda/device/survey/summarize_mask.cuh\"\n"
                  "using namespace foveal::cuda;\n",
@@ -27,12 +27,12 @@ MaskSummarizer::MaskSummarizer(DType mask, int device_index)
                device_index, kSurveyThreads) {}
 
 void MaskSummarizer::launch(const MaskSummary& summary, const ElementView& mask,
-                            void* stream) const {
+                            LaunchQueue& queue) const {
   const bool few_columns = summary.columns == 1 || summary.block_keys.value() >= 16;
   const i64 blocks = ceil_div<i64>(summary.tiles() * (few_columns ? 1 : 32), kSurveyThreads);
   (few_columns ? by_thread_ : by_warp_)
       .launch(static_cast<unsigned>(std::min<i64>(blocks, 1 << 20)), SummaryParams{summary, mask},
-              stream);
+              queue);
 }
 
 void summarize_mask(const MaskSummary& summary, const ElementView& mask, int device_index,
@@ -43,7 +43,8 @@ void summarize_mask(const MaskSummary& summary, const ElementView& mask, int dev
   auto summarizer = summarizers.find(key);
   if (!summarizer) summarizers.insert(key, summarizer.emplace(mask.dtype, device_index));
   const ContextScope context(device_index);
-  summarizer->launch(summary, mask, stream);
+  LaunchQueue queue{stream};
+  summarizer->launch(summary, mask, queue);
 }
 
 }  // namespace foveal::cuda

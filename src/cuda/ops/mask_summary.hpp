@@ -14,7 +14,7 @@ class MaskSummarizer {
   MaskSummarizer(DType mask, int device_index);
 
   /// Both have their addresses. The device's context must be current.
-  void launch(const MaskSummary& summary, const ElementView& mask, void* stream) const;
+  void launch(const MaskSummary& summary, const ElementView& mask, LaunchQueue& queue) const;
 
  private:
   Function by_thread_, by_warp_;

@@ -32,8 +32,9 @@ Program merge_program(int sm) {
 void merge(const MergeParams& params, int device_index, void* stream) {
   const Function function = function_on(device_index);
   const ContextScope context(device_index);
+  LaunchQueue queue{stream};
   const i64 blocks = smaller<i64>(ceil_div<i64>(params.rows, kWarps), 1 << 20);
-  function.launch(static_cast<unsigned>(blocks), params, stream);
+  function.launch(static_cast<unsigned>(blocks), params, queue);
 }
 
 }  // namespace foveal::cuda

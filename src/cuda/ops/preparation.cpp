@@ -13,9 +13,10 @@ int sm_of(const TensorDesc& tensor) { return device_info(tensor.device.index).sm
 }  // namespace
 
 Program program_of(const PrepareConfig& config, int sm) {
-  // Padding and FP8 take a few registers more than three blocks on a multiprocessor leave.
+  // Padding, FP8 and ragged lengths take a few registers more than three blocks on a multiprocessor
+  // leave.
   const bool plain = std::min(config.key_dim, config.value_dim) == config.tile_dim() &&
-                     bytes_of(config.input) == 2;
+                     bytes_of(config.input) == 2 && !config.ragged;
   const int resident_blocks = config.tile_dim() == 256           ? 1
                               : plain || config.tile_dim() == 64 ? 3
                                                                  : 2;
@@ -69,7 +70,7 @@ Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& c
 }
 
 QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, const Findings& findings,
-                                      void* stream) const {
+                                      LaunchQueue& queue) const {
   void* workspace = buffers.workspace;
   PrepareParams params = params_;
   params.key = at_address(params.key, buffers.key);
@@ -82,8 +83,8 @@ QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, const Fin
   params.quantized_keys = {key_codes_.in(workspace), key_scales_.in(workspace),
                            key_means_.in(workspace)};
   params.quantized_values = {value_codes_.in(workspace), value_channels_.in(workspace)};
-  summarize_.launch(blocks_, params, stream);
-  encode_.launch(blocks_, params, stream);
+  summarize_.launch(blocks_, params, queue);
+  encode_.launch(blocks_, params, queue);
   return {params.quantized_keys, params.quantized_values};
 }
 
@@ -101,12 +102,12 @@ Widening::Widening(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout
               .tokens = tensor.batch() * tensor.heads() * tokens},
       copy_(layout.reserve_for<u8>(2 * params_.tokens * params_.dim)) {}
 
-const void* Widening::launch(const void* tensor, void* workspace, void* stream) const {
+const void* Widening::launch(const void* tensor, void* workspace, LaunchQueue& queue) const {
   WidenParams params = params_;
   params.from = at_address(params.from, tensor);
   params.to = copy_.in(workspace);
   const i64 blocks = ceil_div<i64>(params.tokens * params.dim / 8, kWidenThreads);
-  widen_.launch(static_cast<unsigned>(std::min<i64>(blocks, 1 << 20)), params, stream);
+  widen_.launch(static_cast<unsigned>(std::min<i64>(blocks, 1 << 20)), params, queue);
   return params.to;
 }
 

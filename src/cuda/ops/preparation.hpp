@@ -23,7 +23,7 @@ class Preparation {
 
   /// The device's context must be current.
   [[nodiscard]] QuantizedOperands launch(const AttentionBuffers& buffers, const Findings& findings,
-                                         void* stream) const;
+                                         LaunchQueue& queue) const;
 
  private:
   Function summarize_;
@@ -45,7 +45,7 @@ class Widening {
   [[nodiscard]] const TensorDesc& result() const { return result_; }
 
   /// Returns the result's address. The device's context must be current.
-  [[nodiscard]] const void* launch(const void* tensor, void* workspace, void* stream) const;
+  [[nodiscard]] const void* launch(const void* tensor, void* workspace, LaunchQueue& queue) const;
 
  private:
   Function widen_;

@@ -130,8 +130,10 @@ Survey::Survey(const AttentionProblem& problem, int block_units, int workers,
   findings_.seen.heads = by_head ? static_cast<int>(problem.key.heads()) : 1;
   seen_blocks_ = static_cast<unsigned>(bounds.most[kTiles] * findings_.seen.heads);
   seen_ = layout.reserve_for<KeyBits>(seen_blocks_);
+  // Most blocks end after their first rows, so many blocks are better small.
+  const bool many = seen_blocks_ > 2U * device_info(device).multiprocessors;
   find_seen_.emplace(program_of(seen_config_of(problem), sm), "foveal_find_seen", device,
-                     kSurveyThreads);
+                     many ? kSurveyThreads / 4 : kSurveyThreads);
   if (!needs_summary(problem)) return;
   findings_.summary = summary_of(*extras.mask, problem.mask_block);
   if (!extras.mask_summary) {
@@ -141,7 +143,7 @@ Survey::Survey(const AttentionProblem& problem, int block_units, int workers,
 }
 
 Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers& buffers,
-                        void* stream) const {
+                        LaunchQueue& queue) const {
   Findings findings = findings_;
   if (!list_ && !find_seen_) return findings;
   findings.tickets = tickets_.in(buffers.workspace);
@@ -151,14 +153,14 @@ Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers&
     list_->launch(1,
                   ListParams{sequences_of(problem, buffers.extras), findings.table, tiling_,
                              findings.tickets, heads, block_units_, workers_},
-                  stream);
+                  queue);
   }
   if (!find_seen_) return findings;
 
   const ScoreTerms terms = score_terms_of(problem, buffers.extras);
   if (summarizer_) {
     findings.summary.data = summary_.in(buffers.workspace);
-    summarizer_->launch(findings.summary, terms.mask, stream);
+    summarizer_->launch(findings.summary, terms.mask, queue);
   } else if (findings.summary.tiles() > 0) {
     findings.summary.data = static_cast<u8*>(const_cast<void*>(buffers.extras.mask_summary));
   }
@@ -168,7 +170,7 @@ Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers&
     find_seen_->launch(seen_blocks_,
                        SeenParams{findings.table, findings.seen, findings.tickets, findings.summary,
                                   terms, by_head ? heads / findings.seen.heads : 1},
-                       stream);
+                       queue);
   }
   return findings;
 }

@@ -44,7 +44,7 @@ class Survey {
 
   /// Launches nothing if the host knows it all. The device's context must be current.
   [[nodiscard]] Findings launch(const AttentionProblem& problem, const AttentionBuffers& buffers,
-                                void* stream) const;
+                                LaunchQueue& queue) const;
 
  private:
   Findings findings_{};  ///< Without addresses.

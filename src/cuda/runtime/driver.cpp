@@ -46,7 +46,7 @@ Driver load_driver() {
   FOVEAL_BIND(cuLibraryGetKernel);
   FOVEAL_BIND(cuKernelGetFunction);
   FOVEAL_BIND(cuFuncSetAttribute);
-  FOVEAL_BIND(cuLaunchKernel);
+  FOVEAL_BIND(cuLaunchKernelEx);
   FOVEAL_BIND(cuTensorMapEncodeTiled);
 #undef FOVEAL_BIND
   if (const Result result = api.cuInit(0); result != 0) {

@@ -2,6 +2,7 @@
 // tests/cpp/nvidia_abi_test.cpp holds these declarations against NVIDIA's.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -29,6 +30,21 @@ enum class TensorMapSwizzle : int { bytes_128 = 3 };
 enum class TensorMapL2Promotion : int { bytes_128 = 2 };
 enum class TensorMapFill : int { zeros = 0 };
 
+enum class LaunchAttributeId : int { programmatic_stream_serialization = 6 };
+
+struct LaunchAttribute {
+  LaunchAttributeId id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct Driver {
   Result (*cuInit)(unsigned flags);
   Result (*cuDriverGetVersion)(int* version);
@@ -51,9 +67,8 @@ struct Driver {
   Result (*cuLibraryGetKernel)(KernelHandle* kernel, LibraryHandle library, const char* name);
   Result (*cuKernelGetFunction)(FunctionHandle* function, KernelHandle kernel);
   Result (*cuFuncSetAttribute)(FunctionHandle function, FunctionAttribute attribute, int value);
-  Result (*cuLaunchKernel)(FunctionHandle function, unsigned grid_x, unsigned grid_y,
-                           unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
-                           unsigned shared_bytes, void* stream, void** parameters, void** extra);
+  Result (*cuLaunchKernelEx)(const LaunchConfig* config, FunctionHandle function, void** parameters,
+                             void** extra);
   Result (*cuTensorMapEncodeTiled)(void* map, TensorMapType type, uint32_t rank, void* address,
                                    const uint64_t* sizes, const uint64_t* strides_bytes,
                                    const uint32_t* box, const uint32_t* element_steps,

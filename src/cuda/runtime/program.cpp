@@ -82,7 +82,9 @@ void compile_together(const std::vector<Program>& programs) {
 
 Function::Function(const Program& program, const char* entry, int device_index, int threads,
                    size_t shared_bytes)
-    : threads_(threads), shared_bytes_(static_cast<unsigned>(shared_bytes)) {
+    : threads_(threads),
+      shared_bytes_(static_cast<unsigned>(shared_bytes)),
+      may_overlap_(device_info(device_index).sm >= 90) {
   const ContextScope context(device_index);
   KernelHandle kernel = nullptr;
   check(driver().cuLibraryGetKernel(&kernel, LoadedProgram::of(program).library(), entry),
@@ -93,11 +95,14 @@ Function::Function(const Program& program, const char* entry, int device_index, 
         "reserving a kernel's shared memory");
 }
 
-void Function::launch_untyped(unsigned blocks, const void* parameters, void* stream) const {
+void Function::launch_untyped(unsigned blocks, const void* parameters, LaunchQueue& queue) const {
   void* argument = const_cast<void*>(parameters);
-  check(driver().cuLaunchKernel(handle_, blocks, 1, 1, threads_, 1, 1, shared_bytes_, stream,
-                                &argument, nullptr),
-        "launching a kernel");
+  LaunchAttribute overlap{LaunchAttributeId::programmatic_stream_serialization, {1}};
+  const LaunchConfig config{{blocks, 1, 1}, {threads_, 1, 1},
+                            shared_bytes_,  queue.stream,
+                            &overlap,       queue.started && may_overlap_ ? 1U : 0U};
+  check(driver().cuLaunchKernelEx(&config, handle_, &argument, nullptr), "launching a kernel");
+  queue.started = true;
 }
 
 }  // namespace foveal::cuda

@@ -20,6 +20,13 @@ struct Program {
 /// Compiles side by side those of the programs that this process has not compiled yet.
 void compile_together(const std::vector<Program>& programs);
 
+/// The launches of one call. From sm_90 on, each after the first may start before the last has
+/// ended, and so must call ptx::await_earlier_launches() before it reads what an earlier one wrote.
+struct LaunchQueue {
+  void* stream;
+  bool started = false;
+};
+
 /// An entry point of a program, loaded on one device for the life of the process.
 class Function {
  public:
@@ -29,16 +36,17 @@ class Function {
 
   /// The device's context must be current. Entry points take one structure, by value.
   template <class Parameters>
-  void launch(unsigned blocks, const Parameters& parameters, void* stream) const {
-    launch_untyped(blocks, &parameters, stream);
+  void launch(unsigned blocks, const Parameters& parameters, LaunchQueue& queue) const {
+    launch_untyped(blocks, &parameters, queue);
   }
 
  private:
-  void launch_untyped(unsigned blocks, const void* parameters, void* stream) const;
+  void launch_untyped(unsigned blocks, const void* parameters, LaunchQueue& queue) const;
 
   FunctionHandle handle_ = nullptr;
   unsigned threads_;
   unsigned shared_bytes_;
+  bool may_overlap_;
 };
 
 }  // namespace foveal::cuda

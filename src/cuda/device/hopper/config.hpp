@@ -13,6 +13,7 @@ inline constexpr int kBankTiles = 64;
 /// How an added tensor is read.
 enum class TermLayout {
   absent,
+  staged,     ///< Through shared memory, 16 bytes at a time. For at most one 16-bit tensor.
   paired,     ///< Two neighbouring keys with one aligned load.
   scattered,  ///< One at a time, with any strides and blocks.
 };
@@ -25,9 +26,6 @@ struct TermConfig {
     return layout != TermLayout::absent;
   }
 };
-
-/// The stretch of each tile that the consumers take turns at, to keep them out of step.
-enum class Turn { none, maxima, softmax };
 
 struct ForwardConfig {
   DType input, output;
@@ -51,7 +49,6 @@ struct ForwardConfig {
   /// Warpgroups that compute. With three, two keep the tensor cores busy while one does softmax.
   /// Two have more registers.
   int consumers = 3;
-  Turn turn = Turn::none;
   int stages = 1;             ///< Tiles of K, and of V, in shared memory.
   bool shelf_on_chip = true;  ///< Otherwise the Shelf is in the workspace.
 
@@ -95,13 +92,17 @@ struct ForwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr int shelf_bytes() const {
     return block_queries() * output_dim() * (fp8_values ? 4 : 2);
   }
+  [[nodiscard]] FOVEAL_INLINE constexpr int staged_bytes() const {
+    const bool staged = mask.layout == TermLayout::staged || bias.layout == TermLayout::staged;
+    return staged ? 2 * block_queries() * kTileKeys : 0;
+  }
   /// The kernel checks this against the structure that it lays out.
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
     constexpr int kBarriersAndScales = 3072;
     const int masses = fp8_values ? round_up(24 * block_queries(), 1024) : 0;
     return block_queries() * key_row_bytes() +
            stages * (kTileKeys * key_row_bytes() + value_stage_bytes()) +
-           (shelf_on_chip ? shelf_bytes() : 0) + masses + kBarriersAndScales;
+           (shelf_on_chip ? shelf_bytes() : 0) + staged_bytes() + masses + kBarriersAndScales;
   }
 };
 

@@ -19,14 +19,15 @@ class FixedRoute {
   struct Step {
     static constexpr bool kEdge = Edge;
 
+    Rows<Config> rows;
     int tile;
     bool cut = Edge;
 
     /// Rises by one with each tile of a job.
     FOVEAL_DEVICE int count() const { return tile; }
     FOVEAL_DEVICE bool with_mask() const { return false; }
-    FOVEAL_DEVICE Visible start_reading(Rows<Config>) const { return {}; }
-    FOVEAL_DEVICE Visible visible(Rows<Config> rows, Visible) const { return rows.in_band(tile); }
+    FOVEAL_DEVICE Visible in_mask() const { return {KeyBits::kAll, KeyBits::kAll}; }
+    FOVEAL_DEVICE Visible in_band() const { return rows.in_band(tile); }
   };
 
   /// One warp comes here.
@@ -50,25 +51,19 @@ class FixedRoute {
   }
 
   FOVEAL_DEVICE FixedRoute(const ForwardParams& params, Shared&, Feed<Config>& feed, int consumer)
-      : params_(params), feed_(feed), consumer_(consumer) {}
+      : params_(params), feed_(feed), consumer_(consumer), rows_(rows_in(0)) {}
 
-  FOVEAL_DEVICE bool has_job(int round) const {
-    return params_.schedule.has_block(blockIdx.x, round);
-  }
-
-  /// Past the last round, rows that do not exist.
-  FOVEAL_DEVICE Rows<Config> rows(int round) const {
-    return Rows<Config>::of(has_job(round) ? job_of(params_, round) : FixedJob{&params_, {}},
-                            consumer_);
-  }
-
-  FOVEAL_DEVICE void prefetch(int round) const {
-    if (has_job(round)) prefetch_queries<kWarpgroupThreads>(params_, rows(round));
+  FOVEAL_DEVICE bool has_job() const { return params_.schedule.has_block(blockIdx.x, round_); }
+  /// Without a job, rows that do not exist.
+  FOVEAL_DEVICE Rows<Config> rows() const { return rows_; }
+  FOVEAL_DEVICE void advance() { rows_ = rows_in(++round_); }
+  FOVEAL_DEVICE void prefetch_next() const {
+    prefetch_queries<kWarpgroupThreads>(params_, rows_in(round_ + 1));
   }
 
   /// Calls attend(step) for each tile of the rows, once its keys have arrived.
   template <class Attend>
-  FOVEAL_DEVICE void walk(Rows<Config> rows, Attend attend) {
+  FOVEAL_DEVICE void walk(Attend attend) {
     const auto visit = [&](auto step) {
       feed_.await_keys();
       attend(step);
@@ -77,27 +72,27 @@ class FixedRoute {
       feed_.await_keys();
       feed_.pass_over();
     };
-    const auto own = [&] { return rows.key_tiles(); };
-    int tile = tiles_loaded(rows.job).begin;
+    const auto own = [&] { return rows_.key_tiles(); };
+    int tile = tiles_loaded(rows_.job).begin;
     if constexpr (Config.sliding) {
 #pragma unroll 1
       for (; tile < min(own().begin, own().end); ++tile) pass_over();
     }
     if constexpr (Config.with_terms()) {  // Their code is long, so there is one copy of it.
 #pragma unroll 1
-      for (; tile < own().end; ++tile) visit(Step<true>{tile, own().is_cut(tile)});
+      for (; tile < own().end; ++tile) visit(Step<true>{rows_, tile, own().is_cut(tile)});
     } else {
       if constexpr (Config.sliding) {
 #pragma unroll 1
-        for (; tile < min(own().first_whole, own().end); ++tile) visit(Step<true>{tile});
+        for (; tile < min(own().first_whole, own().end); ++tile) visit(Step<true>{rows_, tile});
       }
 #pragma unroll 1
-      for (const int whole = own().whole; tile < whole; ++tile) visit(Step<false>{tile});
+      for (const int whole = own().whole; tile < whole; ++tile) visit(Step<false>{rows_, tile});
 #pragma unroll 1
-      for (const int end = own().end; tile < end; ++tile) visit(Step<true>{tile});
+      for (const int end = own().end; tile < end; ++tile) visit(Step<true>{rows_, tile});
     }
 #pragma unroll 1
-    for (; tile < tiles_loaded(rows.job).end; ++tile) pass_over();
+    for (; tile < tiles_loaded(rows_.job).end; ++tile) pass_over();
   }
 
  private:
@@ -109,9 +104,16 @@ class FixedRoute {
     return band_of<Config>(job).key_tiles(job.place.first_query, job.place.queries, kTileKeys);
   }
 
+  FOVEAL_DEVICE Rows<Config> rows_in(int round) const {
+    const bool exists = params_.schedule.has_block(blockIdx.x, round);
+    return Rows<Config>::of(exists ? job_of(params_, round) : FixedJob{&params_, {}}, consumer_);
+  }
+
   const ForwardParams& params_;
   Feed<Config>& feed_;
   int consumer_;
+  int round_ = 0;
+  Rows<Config> rows_;
 };
 
 }  // namespace foveal::cuda

@@ -32,6 +32,7 @@ class HopperForward {
     const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
     if (warpgroup == Config.consumers) {
       ptx::shrink_registers<kProducerRegisters>();
+      ptx::await_earlier_launches();
       if (uniform(threadIdx.x % kWarpgroupThreads / 32) == 0)
         Route::produce(params, shared.route, shared.rings, Loader{params, shared});
     } else {
@@ -53,6 +54,7 @@ class HopperForward {
   struct Shared {
     typename ScoreProduct::Shared qk;
     typename ValueProduct::Shared pv;
+    typename Terms<Config>::Shared terms;
     typename Shelf<Config>::Shared shelf;
     Rings<Config> rings;
     typename Route::Shared route;
@@ -79,48 +81,57 @@ class HopperForward {
   static FOVEAL_DEVICE void consume(const ForwardParams& params, Shared& shared, int consumer) {
     Feed<Config> feed(shared.rings, consumer);
     Route route(params, shared.route, feed, consumer);
-    Rows<Config> rows = route.rows(0);
     QueryChunks<Config> query;
-    query.fetch(params, rows);
+    query.fetch(params, route.rows());
+    ptx::await_earlier_launches();
 
-    for (int round = 0; route.has_job(round); ++round) {
-      const ScoreProduct qk(shared.qk, consumer, params, rows, query);
-      route.prefetch(round + 1);
+    while (route.has_job()) {
+      const ScoreProduct qk(shared.qk, consumer, params, route.rows(), query);
+      route.prefetch_next();
       ptx::fence_async_proxy();
       ptx::sync_threads(1 + consumer, kWarpgroupThreads);
-      const Terms<Config> terms(params, rows, qk.shifts());
+      Terms<Config> terms(shared.terms, params, route.rows());
       ValueProduct pv(shared.pv, {shared.shelf, params});
 
       // Only tiles that a mask cuts through pay for masking.
-      route.walk(rows, [&](auto step) {
+      route.walk([&](auto step) {
         constexpr bool kEdge = step.kEdge;
-        Visible visible{KeyBits::kAll, KeyBits::kAll}, bits{};
-        if (step.cut) bits = step.start_reading(rows);
+        Visible visible{KeyBits::kAll, KeyBits::kAll}, shown = visible;
+        if (step.cut) {
+          shown = step.in_mask();
+          if constexpr (Config.mask_rows) ptx::keep_order();  // The loads need all of Q·K's time.
+          visible = step.in_band();
+        }
+        terms.request(step);
         const auto products = qk.multiply(feed.key_stage());
-        if (step.cut) visible = step.visible(rows, bits);
+        visible = {visible[0] & shown[0], visible[1] & shown[1]};
         feed.release_keys();
-        auto scores = terms.apply(products, step.tile, step.with_mask(), visible);
+        auto scores = [&] {
+          if constexpr (Config.with_terms()) {
+            return terms.apply(products, qk.shifts(), step, visible);
+          } else if constexpr (kEdge && !Config.fp8_values) {
+            return products.as_floats();
+          } else {
+            return products;
+          }
+        }();
         if (step.cut || Config.early_bias) scores.keep(visible);
         // Early, since its branch would part the exponentials from the work that hides them.
         feed.await_values();
         feed.turns.await();
         const auto observed = pv.template observe<kEdge>(scores, step.count());
-        if constexpr (Config.turn == Turn::maxima) feed.turns.pass_on();
-        auto weights = pv.template weigh<kEdge>(observed);
-        if constexpr (Config.turn == Turn::softmax) {
-          ptx::pin(weights.words);
-          feed.turns.pass_on();
-        }
+        const auto weights = pv.template weigh<kEdge>(observed, [&] { feed.turns.pass_on(); });
         pv.accumulate(weights, feed.value_stage(), step.count());
         feed.release_values();
       });
 
+      terms.finish();
       // A cap has put the shifts back already.
-      const RowOutput<Config> output(params, rows, pv.finish(params, rows),
+      const RowOutput<Config> output(params, route.rows(), pv.finish(params, route.rows()),
                                      Config.softcap ? Vector<float, 2>{} : qk.shifts());
       // The next queries travel while this output is stored.
-      rows = route.rows(round + 1);
-      query.fetch(params, rows);
+      route.advance();
+      query.fetch(params, route.rows());
       output.write(params);
     }
   }

@@ -84,8 +84,8 @@ class Fp8Values {
     return {scores, {levels(0), levels(1)}};
   }
 
-  template <bool Edge, class Raw>
-  FOVEAL_DEVICE Weights weigh(const Observed<Raw>& observed) const {
+  template <bool Edge, class Raw, class Midway>
+  FOVEAL_DEVICE Weights weigh(const Observed<Raw>& observed, Midway) const {
     Weights weights;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -139,6 +139,7 @@ class Fp8Values {
         merge(mass_, [&](int group, const Vector<float, 4>& total, Vector<float, 4>&) {
           FOVEAL_UNROLL
           for (int i = 0; i < 4; ++i) stretch_[4 * group + i] = total[i];
+          shelf_.pace(group + 1);
         });
     __syncwarp();
     FOVEAL_UNROLL
@@ -154,10 +155,11 @@ class Fp8Values {
       const float sum = Config.with_seen || mass.sums[row] > 0 ? mass.sums[row] : quiet_nan();
       inverses[row] = ptx::reciprocal(sum);
       centred_shares[row] = (sum - uncentred[row]) * inverses[row];
-      results.log2_sums[row] = mass.references[row] + (__log2f(sum) - Coder::kTopLog2);
+      results.log2_sums[row] = mass.references[row] + __log2f(sum * (1 / kTopWeight));
     }
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
+      shelf_.pace(group);
       const auto maps =
           load<TwoMaps>(&totals(group / 8, thread / 32 * 32 + thread % 4 + group % 8 * 4));
       FOVEAL_UNROLL
@@ -185,7 +187,7 @@ class Fp8Values {
 
   /// Whether the rise is outside [-kFaint, kHeadroom].
   static FOVEAL_DEVICE bool out_of_range(float rise) {
-    constexpr float kHalfWidth = (Coder::kHeadroom + kFaint) / 2;
+    constexpr float kHalfWidth = (kHeadroom + kFaint) / 2;
     return fabsf(rise + (kFaint - kHalfWidth)) > kHalfWidth;
   }
 
@@ -197,7 +199,7 @@ class Fp8Values {
     const float faint = count == 1 ? kFaintAfterFirst : kFaint;
     const bool flush = (count > 0 & count % kStretchTiles == 0) | any_quad(rises[0] < -faint) |
                        any_quad(rises[1] < -faint);
-    if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > Coder::kHeadroom))) return false;
+    if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > kHeadroom))) return false;
 
     const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
     if (flush) {
@@ -251,8 +253,7 @@ class Fp8Values {
       if constexpr (Config.unbiased_sums) scores.hide(scores.raw[i]);
     }
     FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row)
-      mass_.sums[row] += quad_sum(lost[row]) * exp2f(Coder::kTopLog2);
+    for (int row = 0; row < 2; ++row) mass_.sums[row] += quad_sum(lost[row]) * kTopWeight;
   }
 
   FOVEAL_DEVICE Vector<float, 4>& totals(int group, u32 thread) const {

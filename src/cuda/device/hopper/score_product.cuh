@@ -8,6 +8,10 @@
 
 namespace foveal::cuda {
 
+/// `index`, since no stage is that high. Otherwise the compiler keeps each of Q's descriptors in
+/// registers through the whole loop.
+FOVEAL_DEVICE int unhoisted(int index, u32 stage) { return index + stage / 16; }
+
 /// Q and K in 16 bits.
 template <ForwardConfig Config>
 class WideScores {
@@ -46,7 +50,8 @@ class WideScores {
   }
 
   FOVEAL_DEVICE Scores<float> multiply(int stage) const {
-    const auto queries = ptx::Descriptor::of<kPanelRowBytes>(shared_.queries, consumer_);
+    const auto queries =
+        ptx::Descriptor::of<kPanelRowBytes>(shared_.queries, unhoisted(consumer_, stage));
     const auto keys = ptx::Descriptor::of<kPanelRowBytes>(shared_.keys, stage);
     Scores<float> scores;
     ptx::wgmma_begin();
@@ -106,6 +111,7 @@ class Int8Scores {
     const int first_row = row_in_warpgroup(0), first_byte = query.first_channel(0);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
+      if constexpr (Config.key_dim > 128) ptx::keep_order();
       Mixed<8> mixed[QueryChunks<Config>::kCount];
       float reach = 0;
       FOVEAL_UNROLL
@@ -131,7 +137,8 @@ class Int8Scores {
   }
 
   FOVEAL_DEVICE Scores<int> multiply(int stage) const {
-    const auto queries = ptx::Descriptor::of<kRowBytes>(shared_.queries, consumer_);
+    const auto queries =
+        ptx::Descriptor::of<kRowBytes>(shared_.queries, unhoisted(consumer_, stage));
     const auto keys = ptx::Descriptor::of<kRowBytes>(shared_.keys, stage);
     Scores<int> scores;
     ptx::wgmma_begin();
@@ -170,6 +177,7 @@ class Int8Scores {
         params.quantized_keys.means + i64(rows.job.quantized_head()) * Config.tile_dim();
     FOVEAL_UNROLL
     for (int i = 0; i < query.kCount; ++i) {
+      if (Config.key_dim > 128 && i % 4 == 0) ptx::keep_order();
       const auto mean = load<Vector<float, 8>>(means + query.first_channel(i));
       FOVEAL_UNROLL
       for (int c = 0; c < 8; ++c) {

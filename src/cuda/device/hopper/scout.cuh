@@ -12,15 +12,18 @@ namespace foveal::cuda {
 /// What a stage is to one consumer. Without any of these, it is for the others.
 struct Task {
   static constexpr u32 kLive = 1;
-  static constexpr u32 kCut = 2;     ///< Some score is hidden by the band, or by a bit.
-  static constexpr u32 kMasked = 4;  ///< An additive mask is not all zero here.
-  static constexpr u32 kNewJob = 8;  ///< It has no keys: the next JobRecord is ready.
+  static constexpr u32 kCut = 2;          ///< Some score is hidden by the band, or by a bit.
+  static constexpr u32 kMasked = 4;       ///< An additive mask is not all zero here.
+  static constexpr u32 kNewJob = 8;       ///< It has no keys: the next JobRecord is ready.
+  static constexpr u32 kUnseenKeys = 16;  ///< Some key is seen by no query at all. Comes with kCut.
 };
 
 struct Notice {
   KeyBits seen;
   u32 tasks;  ///< A byte for each consumer.
   int tile;
+  int alike;  ///< How many notices in a row, from this one, have the same tasks.
+  u32 round;  ///< Of the job.
 };
 
 /// Lives in shared memory.
@@ -46,24 +49,26 @@ class Scout {
 
   FOVEAL_DEVICE void run() {
     int position = blockIdx.x;
-    for (u32 round = 0;; ++round) {
-      JobRecord& record = board_.jobs[round % board_.kJobs];
+    for (;; ++round_) {
+      JobRecord& record = board_.jobs[round_ % board_.kJobs];
       const bool found = describe(record, position);
       if (lane_index() == 0) {
         rings_.keys.claim(keys_);
-        board_.notices[keys_.stage()].tasks = 0x01010101 * Task::kNewJob;
+        board_.notices[keys_.stage()].tasks = kEachConsumer * Task::kNewJob;
+        board_.notices[keys_.stage()].round = round_;
         ptx::barrier_arrive(rings_.keys.filled(keys_));
       }
       keys_.advance();
       __syncwarp();
       if (!found) return;
       load_tiles({&record});
-      if (lane_index() == 0) position = gridDim.x + atomicAdd(&params_.tickets->taken, 1);
-      position = uniform(position);
+      position = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(&params_.tickets->taken, 1) : 0);
     }
   }
 
  private:
+  static constexpr u32 kEachConsumer = 0x01010101;
+
   /// Says whether there is a block at this position. The first lane writes the record.
   FOVEAL_DEVICE bool describe(JobRecord& record, int position) const {
     const BlockLine& line = Config.ragged ? params_.tickets->line : params_.line;
@@ -76,25 +81,25 @@ class Scout {
         find_sequence<Config.ragged>(params_.table, kBlocks, piece.place / params_.query.heads);
     if (lane_index() != 0) return true;
 
-    const TiledSequence sequence = params_.table.at<Config.ragged>(entry);
+    const TiledSequence& sequence = params_.table.at<Config.ragged>(entry);
+    record.band = sequence.band;
+    record.index = sequence.index;
+    record.first_key = sequence.first_key;
+    record.level_key = sequence.level_key;
     const int heads = params_.query.heads.value(), key_heads = params_.key_heads.value();
     const int cached_heads = min(params_.cached_keys / max(sequence.band.keys, 1), key_heads);
     const auto [head, block] =
         longest_first(piece.place - sequence.before[kBlocks] * heads, heads,
                       sequence.sizes[kBlocks], max(cached_heads * params_.group_size.value(), 1));
     const int key_head = head / params_.group_size;
-    record = {.band = sequence.band,
-              .block = {sequence.batch * heads + head,
-                        sequence.first_query + block * Config.block_queries() + piece.first_query,
-                        piece.queries},
-              .key_head = sequence.batch * key_heads + key_head,
-              .quantized_head = entry * key_heads + key_head,
-              .first_slot = sequence.first(kTiles, key_heads, key_head),
-              .index = sequence.index,
-              .first_key = sequence.first_key,
-              .first_seen = params_.seen.first(sequence, key_head),
-              .mask_slice = params_.summary.slice(sequence.batch, head),
-              .level_key = sequence.level_key};
+    record.block = {sequence.batch * heads + head,
+                    sequence.first_query + block * Config.block_queries() + piece.first_query,
+                    piece.queries};
+    record.key_head = sequence.batch * key_heads + key_head;
+    record.quantized_head = entry * key_heads + key_head;
+    record.first_slot = sequence.first(kTiles, key_heads, key_head);
+    record.first_seen = params_.seen.first(sequence, key_head);
+    record.mask_slice = params_.summary.slice(sequence.batch, head);
     return true;
   }
 
@@ -102,46 +107,56 @@ class Scout {
 #pragma unroll 1
     for (int consumer = 0; consumer < Config.consumers; ++consumer)
       prefetch_queries<32>(params_, Rows<Config>::of(job, consumer));
-    const QueryBlock block = job.block();
-    const KeyTiles tiles =
-        band_of<Config>(job).key_tiles(block.first_query, block.queries, kTileKeys);
+    const auto tiles = [&] {
+      const QueryBlock block = job.block();
+      return band_of<Config>(job).key_tiles(block.first_query, block.queries, kTileKeys);
+    };
 #pragma unroll 1
-    for (int first = tiles.begin; first < tiles.end; first += 32) {
+    for (int first = tiles().begin; first < tiles().end; first += 32) {
       const int tile = first + lane_index();
-      const Notice notice = tile < tiles.end ? survey(job, tile) : Notice{};
+      const u32 tasks = tile < tiles().end ? survey(job, tile) : 0;
 #pragma unroll 1
-      for (u32 live = __ballot_sync(kAllLanes, notice.tasks != 0); live != 0; live &= live - 1) {
-        load(job, notice, __ffs(live) - 1);
+      for (u32 live = __ballot_sync(kAllLanes, tasks != 0); live != 0; live &= live - 1) {
+        const int owner = __ffs(live) - 1;
+        const u32 owned = __shfl_sync(kAllLanes, tasks, owner);
+        const u32 unlike = live & __ballot_sync(kAllLanes, tasks != owned);
+        load(job, first + owner, owned, __popc(live & (unlike - 1) & ~unlike));
       }
     }
   }
 
-  FOVEAL_DEVICE Notice survey(ScoutedJob job, int tile) const {
-    Notice notice{.tile = tile};
-    if constexpr (Config.with_seen) {
-      notice.seen = params_.seen.bits[job.record->first_seen + tile];
-    } else {
-      FOVEAL_UNROLL
-      for (int word = 0; word < KeyBits::kWords; ++word)
-        notice.seen.words[word] = KeyBits::word_below(word, job.band().keys - tile * kTileKeys);
-    }
+  FOVEAL_DEVICE u32 seen_word(ScoutedJob job, int tile, int word) const {
+    if constexpr (Config.with_seen)
+      return params_.seen.bits[job.record->first_seen + tile].words[word];
+    return KeyBits::word_below(word, job.band().keys - tile * kTileKeys);
+  }
+
+  /// Notice::tasks.
+  FOVEAL_DEVICE u32 survey(ScoutedJob job, int tile) const {
+    KeyBits seen;
     FOVEAL_UNROLL
+    for (int word = 0; word < KeyBits::kWords; ++word)
+      seen.words[word] = seen_word(job, tile, word);
+    if (!seen.any()) return 0;
+    const u32 least = seen.all() ? Task::kLive : Task::kLive | Task::kCut | Task::kUnseenKeys;
+    u32 tasks = 0;
+#pragma unroll 1
     for (int consumer = 0; consumer < Config.consumers; ++consumer) {
       const auto rows = Rows<Config>::of(job, consumer);
       const KeyTiles own = rows.key_tiles();
       const u32 cover = cover_of(rows, tile);
-      u32 task = Task::kLive;
-      if (own.is_cut(tile) || !notice.seen.all()) task |= Task::kCut;
+      u32 task = own.is_cut(tile) ? least | Task::kCut : least;
       if (cover & TileCover::kAlters) task |= Config.mask_rows ? Task::kCut : Task::kMasked;
       const bool live = tile >= own.begin && tile < own.end && (cover & TileCover::kShows);
-      if (live && notice.seen.any()) notice.tasks |= task << 8 * consumer;
+      if (live) tasks |= task << 8 * consumer;
     }
-    return notice;
+    return tasks;
   }
 
   /// The rows of a packed sequence may straddle two tiles of the summary.
   FOVEAL_DEVICE u32 cover_of(Rows<Config> rows, int tile) const {
     if constexpr (!Config.mask_rows && !Config.mask.present()) return TileCover::kShows;
+    ptx::keep_order();
     const auto cover = [&](u32 query) {
       return params_.summary.cover(rows.job.record->mask_slice, query / MaskSummary::kTileQueries,
                                    u32(rows.job.first_key()) / kTileKeys + tile);
@@ -150,27 +165,34 @@ class Scout {
     return cover(rows.first_query) | cover(rows.first_query + kWarpgroupQueries - 1);
   }
 
-  /// `notice` is that of lane `owner`.
-  FOVEAL_DEVICE void load(ScoutedJob job, const Notice& notice, int owner) {
-    const bool mine = lane_index() == owner;
-    const bool unclean = !Config.fp8_values && __any_sync(kAllLanes, mine && !notice.seen.all());
+  FOVEAL_DEVICE void load(ScoutedJob job, int tile, u32 tasks, int alike) {
+    const int lane = lane_index();
+    const bool unseen = (tasks & kEachConsumer * Task::kUnseenKeys) != 0;
+    const bool unclean = unseen && !Config.fp8_values;
+    const u32 seen = unseen ? seen_word(job, tile, lane % KeyBits::kWords) : KeyBits::kAll;
     const u32 landed = ptx::shared_address(&board_.landed);
-    if (mine) {
-      rings_.keys.claim(keys_);
-      board_.notices[keys_.stage()] = notice;
-      loader_.load_keys(job, notice.tile, keys_.stage(), rings_.keys.filled(keys_));
+    Notice& notice = board_.notices[keys_.stage()];
+    rings_.keys.claim(keys_);
+    if (lane < KeyBits::kWords) notice.seen.words[lane] = seen;
+    __syncwarp();
+    if (lane == 0) {
+      notice.tasks = tasks;
+      notice.tile = tile;
+      notice.alike = alike;
+      notice.round = round_;
+      loader_.load_keys(job, tile, keys_.stage(), rings_.keys.filled(keys_));
       rings_.values.claim(values_);
-      loader_.load_values(job, notice.tile, values_.stage(),
+      loader_.load_values(job, tile, values_.stage(),
                           unclean ? landed : rings_.values.filled(values_));
     }
     __syncwarp();
     if (unclean) {
       ptx::barrier_wait(landed, landed_parity_);
       landed_parity_ ^= 1;
-      loader_.keep_values(values_.stage(), board_.notices[keys_.stage()].seen);
+      loader_.keep_values(values_.stage(), notice.seen);
       ptx::fence_async_proxy();
       __syncwarp();
-      if (mine) ptx::barrier_arrive(rings_.values.filled(values_));
+      if (lane == 0) ptx::barrier_arrive(rings_.values.filled(values_));
     }
     keys_.advance();
     values_.advance();
@@ -181,6 +203,7 @@ class Scout {
   Rings<Config>& rings_;
   const Loader& loader_;
   Cursor<Config> keys_, values_;
+  u32 round_ = 0;
   u32 landed_parity_ = 0;
 };
 

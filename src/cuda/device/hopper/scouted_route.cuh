@@ -17,6 +17,7 @@ class ScoutedRoute {
 
     const ForwardParams& params;
     const Notice& notice;
+    Rows<Config> rows;
     int tile;
     int attended;
     u32 task;
@@ -25,8 +26,7 @@ class ScoutedRoute {
     FOVEAL_DEVICE int count() const { return attended; }
     FOVEAL_DEVICE bool with_mask() const { return (task & Task::kMasked) != 0; }
 
-    /// The rows' bits of a boolean mask travel during Q·K.
-    FOVEAL_DEVICE Visible start_reading(Rows<Config> rows) const {
+    FOVEAL_DEVICE Visible in_mask() const {
       Visible bits{KeyBits::kAll, KeyBits::kAll};
       if constexpr (Config.mask_rows) {
         const MaskSummary& summary = params.summary;
@@ -41,10 +41,11 @@ class ScoutedRoute {
       return bits;
     }
 
-    FOVEAL_DEVICE Visible visible(Rows<Config> rows, Visible bits) const {
+    /// Without the keys that no query sees.
+    FOVEAL_DEVICE Visible in_band() const {
       const Visible band = rows.in_band(tile);
       const u32 seen = Config.with_seen ? notice.seen.words[lane_index() % 4] : KeyBits::kAll;
-      return {band[0] & bits[0] & seen, band[1] & bits[1] & seen};
+      return {band[0] & seen, band[1] & seen};
     }
   };
 
@@ -61,49 +62,53 @@ class ScoutedRoute {
     feed_.pass_over_notice();
   }
 
-  /// These two know a round once the one before has been walked.
-  FOVEAL_DEVICE bool has_job(int round) const { return uniform(job(round).block().queries) > 0; }
-  FOVEAL_DEVICE Rows<Config> rows(int round) const {
-    Rows<Config> rows = Rows<Config>::of(job(round), consumer_);
-    rows.first_query = uniform(rows.first_query);
-    return rows;
-  }
-
+  FOVEAL_DEVICE bool has_job() const { return uniform(job(round_).block().queries) > 0; }
+  FOVEAL_DEVICE Rows<Config> rows() const { return Rows<Config>::of(job(round_), consumer_); }
+  FOVEAL_DEVICE void advance() { ++round_; }
   /// The scout does that.
-  FOVEAL_DEVICE void prefetch(int) const {}
+  FOVEAL_DEVICE void prefetch_next() const {}
 
+  /// The round comes from the notices, so that it takes no register meanwhile.
   template <class Attend>
-  FOVEAL_DEVICE void walk(Rows<Config>, Attend attend) {
+  FOVEAL_DEVICE void walk(Attend attend) {
     int attended = 0;
-    u32 task = await_task();
+    feed_.await_keys();
+    u32 task = own_task();
     const auto visit = [&](auto edge, bool cut) {
-      const Notice& notice = shared_.notices[feed_.key_stage()];
-      attend(Step<edge.kValue>{params_, notice, notice.tile, attended++, task, cut});
-      task = await_task();
+      attend(Step<edge.kValue>{params_, notice(), Rows<Config>::of(job(notice().round), consumer_),
+                               notice().tile, attended++, task, cut});
+      feed_.await_keys();
     };
 #pragma unroll 1
-    while (task != Task::kNewJob) {
-      if constexpr (Config.with_terms()) {  // Their code is long, so there is one copy of it.
-#pragma unroll 1
-        while (task & Task::kLive) visit(Flag<true>{}, (task & Task::kCut) != 0);
+    for (; task != Task::kNewJob; task = own_task()) {
+      if (task == 0) {
+        feed_.pass_over();
+        feed_.await_keys();
+      } else if constexpr (Config
+                               .with_terms()) {  // Their code is long, so there is one copy of it.
+        visit(Flag<true>{}, (task & Task::kCut) != 0);
+      } else if (task & Task::kCut) {
+        visit(Flag<true>{}, true);
       } else {
+        // To wait for each notice before Q·K would cost `fast` 8%.
+        const int end = attended + uniform(notice().alike);
 #pragma unroll 1
-        while (task == Task::kLive) visit(Flag<false>{}, false);
-#pragma unroll 1
-        while (task & Task::kCut) visit(Flag<true>{}, true);
+        do {
+          visit(Flag<false>{}, false);
+        } while (attended < end);
       }
-#pragma unroll 1
-      for (; task == 0; task = await_task()) feed_.pass_over();
     }
+    round_ = notice().round - 1;
     feed_.pass_over_notice();
   }
 
  private:
   FOVEAL_DEVICE ScoutedJob job(u32 round) const { return {&shared_.jobs[round % shared_.kJobs]}; }
 
-  FOVEAL_DEVICE u32 await_task() const {
-    feed_.await_keys();
-    const auto* tasks = reinterpret_cast<const u8*>(&shared_.notices[feed_.key_stage()].tasks);
+  FOVEAL_DEVICE const Notice& notice() const { return shared_.notices[feed_.key_stage()]; }
+
+  FOVEAL_DEVICE u32 own_task() const {
+    const auto* tasks = reinterpret_cast<const u8*>(&notice().tasks);
     return uniform(tasks[consumer_]);
   }
 
@@ -111,6 +116,7 @@ class ScoutedRoute {
   Shared& shared_;
   Feed<Config>& feed_;
   int consumer_;
+  u32 round_ = 0;
 };
 
 }  // namespace foveal::cuda

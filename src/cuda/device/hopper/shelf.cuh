@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/device/base.cuh"
 #include "cuda/device/hopper/params.hpp"
+#include "cuda/device/ptx/thread.cuh"
 
 namespace foveal::cuda {
 
@@ -23,10 +23,16 @@ struct Shelf {
     static_assert(sizeof(T) == sizeof(Slot));
     Slot* slots = shared.slots;
     if constexpr (!Config.shelf_on_chip) {
-      slots = reinterpret_cast<Slot*>(params.shelves + blockIdx.x * Config.shelf_bytes());
+      slots = reinterpret_cast<Slot*>(params.shelves + block_index() * Config.shelf_bytes());
       __builtin_assume(__isGlobal(slots));
     }
     return reinterpret_cast<T*>(slots + thread)[index * Config.consumer_threads()];
+  }
+
+  /// For a loop over the slots, in which the assembler would start more loads from the workspace
+  /// than it has registers for.
+  static FOVEAL_DEVICE void pace(int index) {
+    if (!Config.shelf_on_chip && index % 8 == 0) ptx::keep_order();
   }
 };
 

@@ -16,15 +16,17 @@ class Turns {
   }
 
   FOVEAL_DEVICE void await() const {
-    if constexpr (Config.turn != Turn::none) ptx::sync_threads(kFirstBarrier + consumer_, kThreads);
+    if constexpr (kEnabled) ptx::sync_threads(kFirstBarrier + consumer_, kThreads);
   }
 
   FOVEAL_DEVICE void pass_on() const {
     const int next = consumer_ == Config.consumers - 1 ? 0 : consumer_ + 1;
-    if constexpr (Config.turn != Turn::none) ptx::signal_threads(kFirstBarrier + next, kThreads);
+    if constexpr (kEnabled) ptx::signal_threads(kFirstBarrier + next, kThreads);
   }
 
  private:
+  /// On an H100 turns gain 16-bit values 10% to 25%, and cost FP8 values 8%.
+  static constexpr bool kEnabled = !Config.fp8_values;
   static constexpr int kFirstBarrier =
       1 + Config.consumers;  // After the block's, and each consumer's.
   static constexpr int kThreads = 2 * kWarpgroupThreads;

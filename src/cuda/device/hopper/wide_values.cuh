@@ -28,19 +28,13 @@ class WideValues {
 
   FOVEAL_DEVICE WideValues(Shared& shared, Shelf<Config> shelf) : shared_(shared), shelf_(shelf) {}
 
-  /// Makes room for the tile's largest scores.
+  /// Makes room for the tile's largest scores. Hidden ones must be floats.
   template <bool Edge, class Raw>
   FOVEAL_DEVICE Scores<float> observe(const Scores<Raw>& given, int /*count*/) {
-    Scores<float> scores{.scale = {given.scale[0], given.scale[1]}};
-    FOVEAL_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) {
-      scores.raw[i] = given.template to_float<Edge>(given.raw[i]);
-    }
+    Scores<float> scores = given.as_floats();
     float tops[2];
     FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      tops[row] = __fmul_rn(given.template to_float<Edge>(given.peak(row)), scores.scale[row]);
-    }
+    for (int row = 0; row < 2; ++row) tops[row] = __fmul_rn(given.peak(row), scores.scale[row]);
     if (any_lane(overflows(0, tops[0]) | overflows(1, tops[1]) | is_huge(0) | is_huge(1))) {
       raise_bases(tops);
       if (any_lane(is_huge(0) | is_huge(1))) round_huge_rows(scores);
@@ -48,11 +42,18 @@ class WideValues {
     return scores;
   }
 
-  template <bool Edge>
-  FOVEAL_DEVICE Weights weigh(const Scores<float>& scores) {
+  /// Calls midway() after half of the weights.
+  template <bool Edge, class Midway>
+  FOVEAL_DEVICE Weights weigh(const Scores<float>& scores, Midway midway) {
     Weights weights;
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; i += 2) {
+      if (i == scores.kCount / 2) {
+        // Left free, the assembler holds all 64 exponentials at once, and spills.
+        ptx::pin(sums_);
+        ptx::keep_order();
+        midway();
+      }
       const int row = row_of(i);
       const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -bases_[row]));
       const float second = ptx::exp2(fmaf(scores.raw[i + 1], scores.scale[row], -bases_[row]));
@@ -79,7 +80,7 @@ class WideValues {
     ptx::wgmma_finish();
     ptx::pin(output_);
     ptx::pin(weights.words);
-    if (count % kBankTiles == kBankTiles - 1) bank();
+    if (u32(count) % kBankTiles == kBankTiles - 1) bank();
   }
 
   FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows<Config>) {
@@ -163,6 +164,7 @@ class WideValues {
     const u32 thread = thread_index();
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 8; ++group) {
+      shelf_.pace(group);
       const auto banked = shelf_.template at<Channels<DType::bfloat16, 8>>(group, thread);
       FOVEAL_UNROLL
       for (int i = 8 * group; i < 8 * group + 8; ++i) {

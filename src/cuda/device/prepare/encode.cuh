@@ -70,6 +70,7 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
 
 template <PrepareConfig Config>
 FOVEAL_DEVICE void encode(const PrepareParams& params) {
+  ptx::take_place_in_queue();
   const Span<Config> span(params, gridDim.x - 1 - blockIdx.x);
   if (span.is_spare()) return;
   __shared__ ChannelSummary summaries[Config.tile_dim()];

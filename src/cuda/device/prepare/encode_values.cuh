@@ -46,7 +46,7 @@ template <PrepareConfig Config>
 FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
     const Span<Config>& span, int tile,
     const typename Span<Config>::Token (&tokens)[Span<Config>::kKeys],
-    const float (&means)[Span<Config>::kChannels]) {
+    const ChannelSummary* channels) {
   using Work = Span<Config>;
   __shared__ Vector<float, 4> margins[Work::kRuns][4][8];  // [channels][quarter][keys]
   __shared__ Vector<u32, 4> marks[8];
@@ -57,8 +57,8 @@ FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
     for (int i = 0; i < 4; ++i) {
       FOVEAL_UNROLL
       for (int c = 0; c < Work::kChannels; ++c) {
-        const float value = tokens[4 * quarter + i][c];
-        margin[i] = fmaf(fmaf(-3, value, means[c]), value + means[c], margin[i]);
+        const float value = tokens[4 * quarter + i][c], mean = channels[c].share_of_mean;
+        margin[i] = fmaf(fmaf(-3, value, mean), value + mean, margin[i]);
       }
     }
     margins[threadIdx.x / 8][quarter][threadIdx.x % 8] = margin;
@@ -86,12 +86,12 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
   constexpr int kValueDim = padded_value_dim(Config.value_dim);
   const int first_channel = threadIdx.x / 8 * Work::kChannels;
   const int first_key = threadIdx.x % 8 * Work::kKeys;
-  float means[Work::kChannels], inverses[Work::kChannels], code_sums[Work::kChannels] = {};
-  FOVEAL_UNROLL
-  for (int c = 0; c < Work::kChannels; ++c) {
-    means[c] = summaries[first_channel + c].share_of_mean;
-    inverses[c] = value_quantum(summaries[first_channel + c]).inverse;
-  }
+  // In shared memory, since the tokens take most of the registers.
+  __shared__ float inverses[Config.tile_dim()];
+  if (threadIdx.x < Config.tile_dim())
+    inverses[threadIdx.x] = value_quantum(summaries[threadIdx.x]).inverse;
+  const ChannelSummary* channels = summaries + first_channel;
+  float code_sums[Work::kChannels] = {};
 
   for (int tile = span.end_tile - 1; tile >= span.first_tile; --tile) {
     typename Work::Token tokens[Work::kKeys];
@@ -103,7 +103,7 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
     }
     u8* codes = span.params.quantized_values.codes +
                 i64(span.first_slot + tile) * value_tile_bytes(Config.value_dim);
-    const Vector<u32, 4> uncentred = find_uncentred(span, tile, tokens, means);
+    const Vector<u32, 4> uncentred = find_uncentred(span, tile, tokens, channels);
     if (const int tally = threadIdx.x / 8; tally < kTallyChannels) {
       constexpr u32 kOnes = 0x01010101U * kE4m3One;
       store(codes + swizzled<kTileKeys>(kValueDim + tally, first_key),
@@ -116,9 +116,8 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
       centring[i] = (uncentred[i / 4] >> i % 4 * 8 & 0xFF) == 0 ? 1 : 0;
     FOVEAL_UNROLL
     for (int c = 0; c < Work::kChannels; ++c) {
-      const auto scaled = [&](int i) {
-        return fmaf(centring[i], -means[c], tokens[i][c]) * inverses[c];
-      };
+      const float mean = channels[c].share_of_mean, inverse = inverses[first_channel + c];
+      const auto scaled = [&](int i) { return fmaf(centring[i], -mean, tokens[i][c]) * inverse; };
       Vector<u32, 4> chunk;
       u32 sums = 0;  // Eight codes each: float16 holds that, with errors far below a code's own.
       FOVEAL_UNROLL

@@ -3,6 +3,7 @@
 
 #include "cuda/device/find_sequence.cuh"
 #include "cuda/device/prepare/params.hpp"
+#include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/quantize.cuh"
 
 namespace foveal::cuda {

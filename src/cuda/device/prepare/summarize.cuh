@@ -29,6 +29,7 @@ struct ChannelRange {
 
 template <PrepareConfig Config>
 FOVEAL_DEVICE void summarize(const PrepareParams& params) {
+  ptx::take_place_in_queue();
   using Work = Span<Config>;
   const Work span(params, blockIdx.x);
   if (span.is_spare()) return;

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "cuda/device/prepare/params.hpp"
+#include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/quantize.cuh"
 
 namespace foveal::cuda {
 
 template <DType Input>
 FOVEAL_DEVICE void widen(const WidenParams& params) {
+  ptx::take_place_in_queue();
   const int runs = params.dim / 8;
   for (i64 run = i64(blockIdx.x) * kWidenThreads + threadIdx.x; run < params.tokens * runs;
        run += i64(gridDim.x) * kWidenThreads) {

@@ -1,4 +1,4 @@
-// The copy engine (TMA). Each copy counts its bytes on a barrier: see barrier_expect.
+// Copies into and out of shared memory.
 #pragma once
 
 #include "cuda/device/base.cuh"
@@ -9,6 +9,28 @@ namespace foveal::cuda::ptx {
 FOVEAL_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+/// Starts 16 bytes on their way, of which those after the first `bytes` are zeros and are not read.
+FOVEAL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+/// Waits for this thread's chunks.
+FOVEAL_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Four matrices of 8 by 8 16-bit numbers, as fragments. Lane 8m + r names row r of matrix m.
+FOVEAL_DEVICE Vector<u32, 4> load_matrices(u32 row) {
+  Vector<u32, 4> pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+  return pairs;
+}
+
+// The copy engine (TMA). Each copy counts its bytes on a barrier: see barrier_expect.
 
 FOVEAL_DEVICE void copy_bytes(u32 destination, const void* source, int bytes, u32 barrier) {
   asm volatile(

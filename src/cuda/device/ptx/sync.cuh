@@ -48,6 +48,21 @@ FOVEAL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/// Waits until the earlier launches of a LaunchQueue have ended and their writes are visible.
+FOVEAL_DEVICE void await_earlier_launches() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The same, first letting the next launch take whatever room this one leaves.
+FOVEAL_DEVICE void take_place_in_queue() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  await_earlier_launches();
+}
+
 template <int Registers>
 FOVEAL_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

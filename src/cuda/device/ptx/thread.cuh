@@ -12,9 +12,23 @@ FOVEAL_DEVICE u32 thread_index() {
   return index;
 }
 
+/// blockIdx.x, likewise.
+FOVEAL_DEVICE u32 block_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
 FOVEAL_DEVICE u32 lane_index() { return thread_index() % 32; }
 
 /// For a value on which the warp agrees. Tells the compiler so, which frees a register per thread.
 FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+namespace ptx {
+
+/// The assembler moves no instruction across this. It is for code whose freely ordered form would
+/// need more registers than there are. The signal itself goes to a profiler, if any.
+FOVEAL_DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
+}  // namespace ptx
 }  // namespace foveal::cuda

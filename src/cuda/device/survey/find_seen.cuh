@@ -4,6 +4,7 @@
 
 #include "cuda/device/base.cuh"
 #include "cuda/device/find_sequence.cuh"
+#include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/survey/params.hpp"
 
 namespace foveal::cuda {
@@ -13,6 +14,7 @@ template <SeenConfig Config>
 class SeenSearch {
  public:
   static FOVEAL_DEVICE void run(const SeenParams& params) {
+    ptx::take_place_in_queue();
     __shared__ KeyBits found;
     if (blockIdx.x == 0 && threadIdx.x == 0) params.tickets->taken = 0;
     const int head = blockIdx.x % params.seen.heads, number = blockIdx.x / params.seen.heads;
@@ -33,7 +35,6 @@ class SeenSearch {
 
  private:
   static constexpr int kRows = MaskSummary::kTileQueries;
-  static constexpr int kWarps = kSurveyThreads / 32;
   static constexpr bool kReadsBits = Config.mask_reading == Reading::summary_bits;
   static constexpr bool kReadsRows =
       Config.mask_reading == Reading::every_row || Config.bias_reading == Reading::every_row;
@@ -54,7 +55,7 @@ class SeenSearch {
   FOVEAL_DEVICE bool any_wanted(u32 keys) const { return __any_sync(kAllLanes, wanted_ & keys); }
 
   FOVEAL_DEVICE void look_through(int head) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
     const u32 allowed = shown<Reading::one_row>(head, 0, wanted_);
     // The band shows each of its keys to some row.
     if constexpr (!kReadsRows && !kReadsBits) return share(allowed);
@@ -62,13 +63,13 @@ class SeenSearch {
     const MaskSummary& summary = params_.summary;
     const int slice = summary.slice(batch_, head), key_tile = first_key_ / KeyBits::kKeys;
     const int first_tile = first_query_ / kRows;
-    for (int top = (end_query_ - 1) / kRows - warp; top >= first_tile; top -= 32 * kWarps) {
-      const int own_tile = top - lane * kWarps;
+    for (int top = (end_query_ - 1) / kRows - warp; top >= first_tile; top -= 32 * warps) {
+      const int own_tile = top - lane * warps;
       const bool live =
           own_tile >= first_tile &&
           (!summary.data || (summary.cover(slice, own_tile, key_tile) & TileCover::kShows) != 0);
       for (u32 lanes = __ballot_sync(kAllLanes, live); lanes != 0; lanes &= lanes - 1) {
-        const int first = (top - (__ffs(lanes) - 1) * kWarps) * kRows + lane / KeyBits::kWords;
+        const int first = (top - (__ffs(lanes) - 1) * warps) * kRows + lane / KeyBits::kWords;
         const auto candidates = [&](int query) -> u32 {
           const u32 band =
               KeyBits::word_between(word(), band_.key_begin(query), band_.key_end(query));

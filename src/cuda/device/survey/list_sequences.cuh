@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/base.cuh"
+#include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/survey/params.hpp"
 
 namespace foveal::cuda {
@@ -15,6 +16,7 @@ FOVEAL_DEVICE int end_of_entry(const ElementView& offsets, int entry, int entrie
 /// within what the host allowed for. In each batch those with most keys come first, so that the
 /// attention kernel ends on its shortest blocks.
 FOVEAL_DEVICE void list_sequences(const ListParams& params) {
+  ptx::take_place_in_queue();
   using Pair = Vector<int, 2>;  // Of queries and keys.
   __shared__ Pair ends[kSurveyThreads];
   __shared__ Vector<int, 1 + kUnits> weights[kSurveyThreads];  // The keys, then the sizes.

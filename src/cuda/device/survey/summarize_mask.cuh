@@ -2,12 +2,15 @@
 #pragma once
 
 #include "cuda/device/base.cuh"
+#include "cuda/device/ptx/copy.cuh"
+#include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/survey/params.hpp"
 
 namespace foveal::cuda {
 
 template <DType Type>
 FOVEAL_DEVICE void summarize_by_thread(const SummaryParams& params) {
+  ptx::take_place_in_queue();
   ElementView mask = params.mask;
   mask.dtype = Type;
   for (i64 index = i64(blockIdx.x) * kSurveyThreads + threadIdx.x; index < params.summary.tiles();
@@ -19,6 +22,7 @@ FOVEAL_DEVICE void summarize_by_thread(const SummaryParams& params) {
 /// A lane reads the keys of its own bit, so a vote makes a word.
 template <DType Type>
 FOVEAL_DEVICE void summarize_by_warp(const SummaryParams& params) {
+  ptx::take_place_in_queue();
   constexpr int kWarps = kSurveyThreads / 32;
   constexpr int kRowsAtOnce = 32 / KeyBits::kWords;
   constexpr bool kWithBits = Type == DType::boolean;
@@ -33,6 +37,10 @@ FOVEAL_DEVICE void summarize_by_warp(const SummaryParams& params) {
       const int key = tile.key_tile * KeyBits::kKeys + KeyBits::key_at(word, lane);
       columns[word] = tile.row_start(summary, params.mask, 0) +
                       summary.column_of(key) * params.mask.stride_bytes[3];
+    }
+    if constexpr (kWithBits) {  // Then every row is read.
+      for (int row = tile.first_row + lane; row <= tile.last_row; row += 32)
+        ptx::prefetch(columns[0] + row * params.mask.stride_bytes[2]);
     }
     u8 cover = 0;
     for (int first = tile.first_row; first <= tile.last_row; first += kRowsAtOnce) {

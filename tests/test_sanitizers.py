@@ -1,0 +1,77 @@
+"""A sample of every GPU kernel family under compute-sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import foveal
+from support.features import additive, integers, normal, offsets, random_mask, slopes
+from support.kernels import KERNELS, random_inputs
+from support.processes import TIMEOUT_SECONDS
+
+SANITIZER = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+QUERIES, KEYS = 230, 601
+
+
+def sample_calls():
+    """Each has more tiles than a ring has stages, and ends in a short block and a short tile."""
+
+    def inputs(**shape):
+        return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=2, kv_heads=1, **shape)
+
+    mask = random_mask("cuda", QUERIES, KEYS) & random_mask("cuda", KEYS, keep=0.99)
+    garbage = integers("cuda", [2**31 - 1, -7, 100, 90, 2**30])
+    padded_bias = normal("cuda", QUERIES, KEYS + 7, dtype=torch.bfloat16)
+    packed = (offsets("cuda", [30, 0, 190]), offsets("cuda", [500, 9, 80]))
+    yield inputs(), {"causal": "bottom_right", "return_lse": True}
+    yield inputs(dim=72), {"mask": mask, "cu_seqlens": packed, "sinks": normal("cuda", 2)}
+    yield inputs(dim=64), {"cu_seqlens": (garbage, garbage), "key_lengths": garbage[1:]}
+    yield inputs(), {"bias": padded_bias[:, :KEYS], "mask": additive(mask), "softcap": 9.0}
+    yield (
+        inputs(dim=256, dtype=torch.float8_e4m3fn),
+        {
+            "mask": foveal.BlockMask(random_mask("cuda", 3, 10), (100, 64)),
+            "alibi_slopes": slopes("cuda", 2),
+            "diagonal": 0,
+        },
+    )
+
+
+def run_sample():
+    def run(kernel, inputs, options):
+        return kernel(*inputs, **options)
+
+    calls = [(k, *call) for call in sample_calls() for k in KERNELS if k.device == "cuda"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
+        (out, lse), *_ = pool.map(run, *zip(*calls, strict=True))
+    foveal.merge([out, out], [lse, lse])
+    torch.cuda.synchronize()
+    print(len(calls), "calls ran")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(SANITIZER is None, reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("tool", "verdict"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
+)
+def test_the_sanitizer_finds_nothing(tool, verdict):
+    result = subprocess.run(
+        [SANITIZER, "--tool", tool, "--kernel-name", "kns=foveal", sys.executable, __file__],
+        # Otherwise an access that leaves a tensor would stay inside PyTorch's pool.
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+        check=False,
+    )
+    assert "20 calls ran" in result.stdout, result.stdout + result.stderr
+    assert verdict in result.stdout, result.stdout
+
+
+if __name__ == "__main__":
+    run_sample()
