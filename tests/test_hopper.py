@@ -47,7 +47,8 @@ def test_attended_values_of_one_sign_are_not_truncated_away(kernel):
 def test_a_late_dominant_key_rescales_what_was_set_aside(kernel, dim, position):
     q, k, v = kernel.inputs(64, 20001, batch=1, heads=3, dim=dim)
     v += 1
-    q[..., 0], k[..., 0] = 8, 0
+    # If all rows had one height, the emulation would round it without error.
+    q[..., 0], k[..., 0] = torch.linspace(7.5, 8.5, 64), 0
     k[:, :, position] = 0
     k[:, :, position, 0] = 15 * (dim / 128) ** 0.5
     kernel.check(q, k, v)

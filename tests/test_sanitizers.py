@@ -21,15 +21,16 @@ QUERIES, KEYS = 230, 601
 def sample_calls():
     """Each has more tiles than a ring has stages, and ends in a short block and a short tile."""
 
-    def inputs(**shape):
-        return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=2, kv_heads=1, **shape)
+    def inputs(heads=2, **shape):
+        return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=heads, kv_heads=1, **shape)
 
     mask = random_mask("cuda", QUERIES, KEYS) & random_mask("cuda", KEYS, keep=0.99)
     garbage = integers("cuda", [2**31 - 1, -7, 100, 90, 2**30])
     padded_bias = normal("cuda", QUERIES, KEYS + 7, dtype=torch.bfloat16)
     packed = (offsets("cuda", [30, 0, 190]), offsets("cuda", [500, 9, 80]))
-    yield inputs(), {"causal": "bottom_right", "return_lse": True}
-    yield inputs(dim=72), {"mask": mask, "cu_seqlens": packed, "sinks": normal("cuda", 2)}
+    crowd = 70  # More blocks than multiprocessors.
+    yield inputs(crowd), {"causal": "bottom_right", "return_lse": True}
+    yield inputs(crowd, dim=72), {"mask": mask, "cu_seqlens": packed, "sinks": normal("cuda", 1)}
     yield inputs(dim=64), {"cu_seqlens": (garbage, garbage), "key_lengths": garbage[1:]}
     yield inputs(), {"bias": padded_bias[:, :KEYS], "mask": additive(mask), "softcap": 9.0}
     yield (

@@ -54,7 +54,7 @@ def test_a_graph_captures_the_first_call_of_a_process(tmp_path):
         mask = torch.rand(300, 300, device="cuda") < 0.7
 
         def call():
-            options = {"mask": foveal.prepare_mask(mask), "key_lengths": lengths, "return_lse": True}
+            options = dict(mask=foveal.prepare_mask(mask), key_lengths=lengths, return_lse=True)
             fast = foveal.attention(q, k, v, precision="fast", kernel="hopper_fast", **options)
             general = foveal.attention(q.float(), k.float(), v.float(), **options)
             return foveal.merge(*zip(fast, general))[0]

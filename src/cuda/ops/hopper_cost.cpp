@@ -29,9 +29,9 @@ const Costs& costs_of(const ForwardConfig& config) {
   static constexpr Costs kBalanced{{{{1.35, 3}, {1.58, 4}, {1.77, 4.7}}},
                                    {{{1.55, 4}, {1.65, 5.5}, {2.42, 6.5}}}};
   static constexpr Costs kFast{{{{1.03, 3.7}, {1.18, 5.2}, {1.38, 6}}},
-                               {{{1.1, 5}, {1.2, 7}, {2, 10}}}};
+                               {{{1.1, 5}, {1.2, 7}, {2.15, 12}}}};
   static constexpr Costs kFastUnbiased{{{{1.4, 4}, {1.65, 5.7}, {1.8, 6.5}}},
-                                       {{{1.55, 5}, {1.65, 7}, {2.3, 10}}}};
+                                       {{{1.55, 5}, {1.65, 7}, {2.5, 12}}}};
   if (!config.fp8_values) return config.int8_scores ? kBalanced : kExact;
   return config.unbiased_sums ? kFastUnbiased : kFast;
 }

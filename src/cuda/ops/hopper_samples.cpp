@@ -53,6 +53,9 @@ std::vector<AttentionProblem> hopper_samples() {
   AttentionProblem& sparse = add(DType::bfloat16, 128);
   sparse.extras.mask = scores(DType::boolean, kTokens / 128, kTokens / 128);
   sparse.mask_block = {128, 128};
+  AttentionProblem& padded = add(DType::bfloat16, 128);
+  padded.extras.mask = scores(DType::boolean);
+  padded.extras.key_lengths = dense(DType::int32, {1, 1, 1, 1});
   AttentionProblem& capped = add(DType::bfloat16, 256);
   capped.softcap = 50;
   capped.window_left = 511;

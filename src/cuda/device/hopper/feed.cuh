@@ -8,7 +8,8 @@ namespace foveal::cuda {
 /// Lives in shared memory.
 template <ForwardConfig Config>
 struct Rings {
-  Ring<Config> keys, values;
+  Ring<Config, Config.int8_scores || Config.scouted()> keys;
+  Ring<Config, false> values;
 };
 
 /// A consumer's end of the two rings.

@@ -127,7 +127,8 @@ class HopperForward {
 
       terms.finish();
       // A cap has put the shifts back already.
-      const RowOutput<Config> output(params, route.rows(), pv.finish(params, route.rows()),
+      const RowOutput<Config> output(params, route.rows(),
+                                     pv.finish(params, route.rows(), qk.spent_rows()),
                                      Config.softcap ? Vector<float, 2>{} : qk.shifts());
       // The next queries travel while this output is stored.
       route.advance();

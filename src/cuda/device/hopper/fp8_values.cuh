@@ -122,14 +122,16 @@ class Fp8Values {
     }
   }
 
-  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams& params, Rows<Config> rows) {
+  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams& params, Rows<Config> rows,
+                                          void* spare) {
     // A thread needs more channel maps than it has registers for. So the warp fetches each once,
-    // and shares them through its slots of the totals when those have been read.
+    // and shares them through `spare`, shared memory that the warp has to itself.
     using TwoMaps = Vector<ChannelMap, 2>;
     constexpr int kFetches = ceil_div(Config.output_dim(), 64);
     const u32 thread = thread_index();
     const ChannelMap* channels =
         params.quantized_values.channels + i64(rows.job.quantized_head()) * Config.tile_dim();
+    auto* room = static_cast<ChannelMap*>(spare);
     TwoMaps fetched[kFetches];
     FOVEAL_UNROLL
     for (int i = 0; i < kFetches; ++i)
@@ -141,9 +143,8 @@ class Fp8Values {
           for (int i = 0; i < 4; ++i) stretch_[4 * group + i] = total[i];
           shelf_.pace(group + 1);
         });
-    __syncwarp();
     FOVEAL_UNROLL
-    for (int i = 0; i < kFetches; ++i) store(&totals(i, thread), fetched[i]);
+    for (int i = 0; i < kFetches; ++i) store(room + 64 * i + thread % 32 * 2, fetched[i]);
     __syncwarp();
 
     RowResults<Config> results;
@@ -160,14 +161,14 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
       shelf_.pace(group);
-      const auto maps =
-          load<TwoMaps>(&totals(group / 8, thread / 32 * 32 + thread % 4 + group % 8 * 4));
+      const auto maps = load<TwoMaps>(room + 8 * group + thread % 4 * 2);
       FOVEAL_UNROLL
       for (int i = 4 * group; i < 4 * group + 4; ++i) {
         results.outputs[i] = fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale,
                                   centred_shares[row_of(i)] * maps[i % 2].offset);
       }
     }
+    __syncwarp();  // Before the next queries replace the maps.
     return results;
   }
 

@@ -22,14 +22,15 @@ class Cursor {
   u32 state_ = 0;  // One number, so that it stays in a uniform register.
 };
 
-/// Lives in shared memory.
-template <ForwardConfig Config>
+/// Lives in shared memory. With `ReadByThreads`, not only the tensor cores read its stages.
+template <ForwardConfig Config, bool ReadByThreads>
 class Ring {
  public:
   FOVEAL_DEVICE void initialize() {
     for (int stage = 0; stage < Config.stages; ++stage) {
       ptx::barrier_init(ptx::shared_address(filled_ + stage), 1);
-      ptx::barrier_init(ptx::shared_address(released_ + stage), Config.consumer_threads() / 32);
+      ptx::barrier_init(ptx::shared_address(released_ + stage),
+                        Config.consumer_threads() / (ReadByThreads ? 1 : 32));
     }
   }
 
@@ -50,8 +51,9 @@ class Ring {
   /// Every consumer warp, once per stage, and only after wait(): otherwise a warp that runs a lap
   /// ahead would arrive in place of one that is still reading.
   FOVEAL_DEVICE void release(Cursor<Config> cursor) {
-    __syncwarp();
-    if (lane_index() == 0) ptx::barrier_arrive(ptx::shared_address(released_ + cursor.stage()));
+    if constexpr (!ReadByThreads) __syncwarp();
+    if (ReadByThreads || lane_index() == 0)
+      ptx::barrier_arrive(ptx::shared_address(released_ + cursor.stage()));
   }
 
  private:

@@ -68,6 +68,7 @@ class WideScores {
   }
 
   FOVEAL_DEVICE Vector<float, 2> shifts() const { return {}; }
+  FOVEAL_DEVICE void* spent_rows() const { return nullptr; }
 
  private:
   static constexpr int kQueryPanelBytes = kWarpgroupQueries * kPanelRowBytes;
@@ -162,6 +163,12 @@ class Int8Scores {
   /// matters: for a log-sum-exp, a sink or a cap.
   FOVEAL_DEVICE Vector<float, 2> shifts() const { return shared_.shifts[thread_index() / 4]; }
 
+  /// The warp's 16 rows of Q, or of its first panel, which no other warp reads. They are free from
+  /// the last tile to the next job.
+  FOVEAL_DEVICE void* spent_rows() const {
+    return shared_.queries[consumer_] + thread_index() % kWarpgroupThreads / 32 * 16 * kRowBytes;
+  }
+
  private:
   static constexpr int kRowBytes = smaller(Config.tile_dim(), kPanelRowBytes);
 
@@ -186,6 +193,7 @@ class Int8Scores {
       }
     }
     const Vector<float, 2> shifts{quad_sum(products[0]) * scale, quad_sum(products[1]) * scale};
+    __syncwarp();  // The quad has read the last job's.
     if (lane_index() % 4 == 0) shared_.shifts[thread_index() / 4] = shifts;
   }
 

@@ -86,6 +86,7 @@ class Scout {
     record.index = sequence.index;
     record.first_key = sequence.first_key;
     record.level_key = sequence.level_key;
+    ptx::keep_order();
     const int heads = params_.query.heads.value(), key_heads = params_.key_heads.value();
     const int cached_heads = min(params_.cached_keys / max(sequence.band.keys, 1), key_heads);
     const auto [head, block] =
@@ -125,18 +126,21 @@ class Scout {
     }
   }
 
-  FOVEAL_DEVICE u32 seen_word(ScoutedJob job, int tile, int word) const {
-    if constexpr (Config.with_seen)
-      return params_.seen.bits[job.record->first_seen + tile].words[word];
-    return KeyBits::word_below(word, job.band().keys - tile * kTileKeys);
+  FOVEAL_DEVICE KeyBits seen_keys(ScoutedJob job, int tile) const {
+    KeyBits seen;
+    if constexpr (Config.with_seen) {
+      seen = params_.seen.bits[job.record->first_seen + tile];
+    } else {
+      FOVEAL_UNROLL
+      for (int word = 0; word < KeyBits::kWords; ++word)
+        seen.words[word] = KeyBits::word_below(word, job.band().keys - tile * kTileKeys);
+    }
+    return seen;
   }
 
   /// Notice::tasks.
   FOVEAL_DEVICE u32 survey(ScoutedJob job, int tile) const {
-    KeyBits seen;
-    FOVEAL_UNROLL
-    for (int word = 0; word < KeyBits::kWords; ++word)
-      seen.words[word] = seen_word(job, tile, word);
+    const KeyBits seen = seen_keys(job, tile);
     if (!seen.any()) return 0;
     const u32 least = seen.all() ? Task::kLive : Task::kLive | Task::kCut | Task::kUnseenKeys;
     u32 tasks = 0;
@@ -144,11 +148,11 @@ class Scout {
     for (int consumer = 0; consumer < Config.consumers; ++consumer) {
       const auto rows = Rows<Config>::of(job, consumer);
       const KeyTiles own = rows.key_tiles();
-      const u32 cover = cover_of(rows, tile);
+      if (tile < own.begin || tile >= own.end) continue;
       u32 task = own.is_cut(tile) ? least | Task::kCut : least;
+      const u32 cover = cover_of(rows, tile);
       if (cover & TileCover::kAlters) task |= Config.mask_rows ? Task::kCut : Task::kMasked;
-      const bool live = tile >= own.begin && tile < own.end && (cover & TileCover::kShows);
-      if (live) tasks |= task << 8 * consumer;
+      if (cover & TileCover::kShows) tasks |= task << 8 * consumer;
     }
     return tasks;
   }
@@ -161,21 +165,22 @@ class Scout {
       return params_.summary.cover(rows.job.record->mask_slice, query / MaskSummary::kTileQueries,
                                    u32(rows.job.first_key()) / kTileKeys + tile);
     };
-    if constexpr (!Config.ragged) return cover(rows.first_query);
-    return cover(rows.first_query) | cover(rows.first_query + kWarpgroupQueries - 1);
+    const u32 first = cover(rows.first_query);
+    if constexpr (!Config.ragged) return first;
+    ptx::keep_order();
+    return first | cover(rows.first_query + kWarpgroupQueries - 1);
   }
 
   FOVEAL_DEVICE void load(ScoutedJob job, int tile, u32 tasks, int alike) {
     const int lane = lane_index();
     const bool unseen = (tasks & kEachConsumer * Task::kUnseenKeys) != 0;
     const bool unclean = unseen && !Config.fp8_values;
-    const u32 seen = unseen ? seen_word(job, tile, lane % KeyBits::kWords) : KeyBits::kAll;
     const u32 landed = ptx::shared_address(&board_.landed);
     Notice& notice = board_.notices[keys_.stage()];
-    rings_.keys.claim(keys_);
-    if (lane < KeyBits::kWords) notice.seen.words[lane] = seen;
-    __syncwarp();
     if (lane == 0) {
+      rings_.keys.claim(keys_);
+      constexpr u32 kAll = KeyBits::kAll;
+      notice.seen = unseen ? seen_keys(job, tile) : KeyBits{kAll, kAll, kAll, kAll};
       notice.tasks = tasks;
       notice.tile = tile;
       notice.alike = alike;

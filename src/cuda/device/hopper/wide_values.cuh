@@ -83,7 +83,7 @@ class WideValues {
     if (u32(count) % kBankTiles == kBankTiles - 1) bank();
   }
 
-  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows<Config>) {
+  FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows<Config>, void*) {
     withdraw();
     RowResults<Config> results;
     float inverses[2];
