@@ -12,9 +12,9 @@ namespace foveal {
 enum Unit { kBlocks, kTiles, kSpans, kUnits };
 
 inline constexpr int kMaxSpans = 32;
-inline constexpr int kMinSpanTiles = 4;
+inline constexpr int kMinSpanTiles = 2;
 
-/// Each span reads the summaries of all spans of its head, so spans are few and not short. They
+/// Each span reads the summaries of all spans of its head, so spans are few. They
 /// depend on the length alone: a head's result is the same in any batch, on any GPU.
 FOVEAL_INLINE constexpr int span_tiles(int tiles) {
   return larger(kMinSpanTiles, ceil_div(tiles, kMaxSpans));

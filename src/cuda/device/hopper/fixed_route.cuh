@@ -35,6 +35,7 @@ class FixedRoute {
   static FOVEAL_DEVICE void produce(const ForwardParams& params, Shared&, Rings<Config>& rings,
                                     const Loader& loader) {
     if (threadIdx.x % 32 != 0) return;
+    ptx::await_earlier_launches();
     Cursor<Config> cursor;
     for (int round = 0; params.schedule.has_block(blockIdx.x, round); ++round) {
       const FixedJob job = job_of(params, round);

@@ -32,7 +32,6 @@ class HopperForward {
     const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
     if (warpgroup == Config.consumers) {
       ptx::shrink_registers<kProducerRegisters>();
-      ptx::await_earlier_launches();
       if (uniform(threadIdx.x % kWarpgroupThreads / 32) == 0)
         Route::produce(params, shared.route, shared.rings, Loader{params, shared});
     } else {
@@ -83,11 +82,11 @@ class HopperForward {
     Route route(params, shared.route, feed, consumer);
     QueryChunks<Config> query;
     query.fetch(params, route.rows());
-    ptx::await_earlier_launches();
 
     while (route.has_job()) {
       const ScoreProduct qk(shared.qk, consumer, params, route.rows(), query);
       route.prefetch_next();
+      ptx::await_earlier_launches();
       ptx::fence_async_proxy();
       ptx::sync_threads(1 + consumer, kWarpgroupThreads);
       Terms<Config> terms(shared.terms, params, route.rows());

@@ -179,6 +179,7 @@ class Int8Scores {
 
   FOVEAL_DEVICE void find_shifts(const ForwardParams& params, Rows<Config> rows,
                                  const QueryChunks<Config>& query, float scale) {
+    ptx::await_earlier_launches();
     float products[2] = {};
     const float* means =
         params.quantized_keys.means + i64(rows.job.quantized_head()) * Config.tile_dim();

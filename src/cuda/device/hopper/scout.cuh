@@ -48,6 +48,7 @@ class Scout {
       : params_(params), board_(board), rings_(rings), loader_(loader) {}
 
   FOVEAL_DEVICE void run() {
+    if constexpr (Config.ragged) ptx::await_earlier_launches();
     int position = blockIdx.x;
     for (;; ++round_) {
       JobRecord& record = board_.jobs[round_ % board_.kJobs];
@@ -61,6 +62,7 @@ class Scout {
       keys_.advance();
       __syncwarp();
       if (!found) return;
+      ptx::await_earlier_launches();
       load_tiles({&record});
       position = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(&params_.tickets->taken, 1) : 0);
     }
