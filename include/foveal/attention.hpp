@@ -47,6 +47,8 @@ struct AttentionExtras {
   T alibi_slopes{}, sinks{};
   /// Of FP8 inputs: the true value is the stored one times this. [sequences, the input's heads]
   T query_scale{}, key_scale{}, value_scale{};
+  /// int64 [2]: the seed and the offset, which with the probability decide what dropout drops.
+  T dropout_state{};
 
   bool operator==(const AttentionExtras&) const = default;
 };
@@ -66,6 +68,8 @@ struct AttentionProblem {
   std::optional<double> scale;  ///< 1 / sqrt(dim) if absent.
   bool bias_before_scale = false;
   std::optional<double> softcap;  ///< Scaled scores become softcap * tanh(score / softcap).
+  /// The chance that a weight is dropped after the softmax. Above 0 it needs dropout_state.
+  double dropout = 0;
 
   bool with_lse = false;
   std::string kernel;   ///< Forces a kernel by name; empty leaves the choice to the planner.

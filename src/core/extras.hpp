@@ -30,6 +30,7 @@ inline constexpr std::array kExtras{
     FOVEAL_EXTRA("q_scale", query_scale),
     FOVEAL_EXTRA("k_scale", key_scale),
     FOVEAL_EXTRA("v_scale", value_scale),
+    FOVEAL_EXTRA("dropout_state", dropout_state),
 };
 #undef FOVEAL_EXTRA
 

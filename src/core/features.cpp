@@ -1,5 +1,7 @@
 #include "core/features.hpp"
 
+#include <cmath>
+
 #include "core/problem.hpp"
 
 namespace foveal {
@@ -63,6 +65,14 @@ ScoreTerms score_terms_of(const AttentionProblem& problem,
           .query_scale = view_if_any(extras.query_scale, addresses.query_scale),
           .key_scale = view_if_any(extras.key_scale, addresses.key_scale),
           .value_scale = view_if_any(extras.value_scale, addresses.value_scale)};
+}
+
+Dropout dropout_of(const AttentionProblem& problem, const AttentionExtras<const void*>& addresses) {
+  const double chance = problem.dropout;
+  if (chance == 0) return {};
+  return {.state = view_if_any(problem.extras.dropout_state, addresses.dropout_state),
+          .threshold = static_cast<u32>(std::lround(chance * 0x1p16)),
+          .gain = chance == 1 ? 0 : static_cast<float>(1 / (1 - chance))};
 }
 
 MaskSummary summary_of(const TensorDesc& mask, std::array<int64_t, 2> block) {

@@ -1,6 +1,7 @@
 // A valid problem's masks and score terms, in the form that kernels read.
 #pragma once
 
+#include "common/dropout.hpp"
 #include "common/mask_summary.hpp"
 #include "common/score_terms.hpp"
 #include "common/sequences.hpp"
@@ -19,6 +20,8 @@ namespace foveal {
                                      const AttentionExtras<const void*>& addresses = {});
 [[nodiscard]] ScoreTerms score_terms_of(const AttentionProblem& problem,
                                         const AttentionExtras<const void*>& addresses = {});
+[[nodiscard]] Dropout dropout_of(const AttentionProblem& problem,
+                                 const AttentionExtras<const void*>& addresses = {});
 
 /// The layout, without an address, of the summary of a mask that is not empty.
 [[nodiscard]] MaskSummary summary_of(const TensorDesc& mask, std::array<int64_t, 2> block);

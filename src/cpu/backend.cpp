@@ -130,4 +130,9 @@ KernelList kernels() {
   return list;
 }
 
+BackwardKernelList backward_kernels() {
+  BackwardKernelList list;
+  return list;
+}
+
 }  // namespace foveal::cpu

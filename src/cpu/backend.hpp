@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/kernel.hpp"
+#include "core/backward_kernel.hpp"
 
 namespace foveal::cpu {
 
@@ -17,5 +17,6 @@ namespace foveal::cpu {
 [[nodiscard]] const DeviceInfo& device_info();
 
 [[nodiscard]] KernelList kernels();
+[[nodiscard]] BackwardKernelList backward_kernels();
 
 }  // namespace foveal::cpu

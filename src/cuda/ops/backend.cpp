@@ -33,4 +33,9 @@ std::vector<Program> all_programs() {
   return all;
 }
 
+BackwardKernelList backward_kernels() {
+  BackwardKernelList list;
+  return list;
+}
+
 }  // namespace foveal::cuda

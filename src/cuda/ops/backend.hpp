@@ -3,12 +3,13 @@
 
 #include <vector>
 
-#include "core/kernel.hpp"
+#include "core/backward_kernel.hpp"
 #include "cuda/runtime/program.hpp"
 
 namespace foveal::cuda {
 
 [[nodiscard]] KernelList kernels();
+[[nodiscard]] BackwardKernelList backward_kernels();
 
 /// The programs of the common variants and a sample of the others, to be compiled with no GPU.
 [[nodiscard]] std::vector<Program> all_programs();

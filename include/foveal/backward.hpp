@@ -1,0 +1,61 @@
+#pragma once
+
+#include "foveal/attention.hpp"
+
+namespace foveal {
+
+/// The gradients that only some calls have: descriptions in a problem, addresses in its buffers.
+template <class T>
+struct OptionalGradients {
+  T lse{};  ///< Given: float32 [batch, heads, queries].
+  /// Wanted: contiguous float32 in their tensor's shape, summed over its axes of one element. The
+  /// mask must be additive, and not a block mask.
+  T bias{}, mask{}, sinks{};
+
+  bool operator==(const OptionalGradients&) const = default;
+};
+
+/// All that decides how the backward pass of one attention call runs.
+struct BackwardProblem {
+  AttentionProblem forward;    ///< As it was planned. It must have returned its log-sum-exp.
+  TensorDesc output_gradient;  ///< Of the output's shape and type, with any strides.
+  /// Written in full, and of one type: float16, bfloat16 or float32. They may be slices of one
+  /// tensor. For FP8 inputs they are with respect to the stored numbers.
+  TensorDesc query_gradient, key_gradient, value_gradient;
+  OptionalGradients<std::optional<TensorDesc>> optional;
+
+  bool deterministic = false;  ///< Whether every run must give the same bits.
+  /// Forces a kernel by name. If empty, a forced forward kernel's own family is preferred.
+  std::string kernel;
+
+  bool operator==(const BackwardProblem&) const = default;
+};
+
+struct BackwardBuffers {
+  AttentionBuffers forward;  ///< As that call left them, and only read. Its workspace is not used.
+  const void* output_gradient = nullptr;
+  void* query_gradient = nullptr;
+  void* key_gradient = nullptr;
+  void* value_gradient = nullptr;
+  OptionalGradients<float*> optional;
+  void* workspace = nullptr;
+};
+
+/// As AttentionPlan, for the backward pass.
+class BackwardPlan {
+ public:
+  explicit BackwardPlan(const BackwardProblem& problem);
+
+  [[nodiscard]] const BackwardProblem& problem() const;
+  [[nodiscard]] std::string_view kernel() const;
+  [[nodiscard]] size_t workspace_bytes() const;
+  void run(const BackwardBuffers& buffers, void* stream = nullptr) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+[[nodiscard]] Explanation explain(const BackwardProblem& problem);
+
+}  // namespace foveal
