@@ -45,6 +45,12 @@ struct DropoutGenerator {
     return (half == 0 ? word & 0xFFFF : word >> 16) >= threshold;
   }
 
+  /// 16 ones in each half that is kept.
+  [[nodiscard]] FOVEAL_INLINE constexpr u32 kept_halves(u32 word) const {
+    const auto borrow = [&](u32 half) { return u32(int(threshold - 1 - half) >> 31); };
+    return (borrow(word & 0xFFFF) & 0xFFFF) | (borrow(word >> 16) & 0xFFFF0000);
+  }
+
   /// One score at a time, which wastes seven eighths of a draw.
   [[nodiscard]] FOVEAL_INLINE constexpr bool keeps(u32 head, int query, int key_index) const {
     const Draw x = draw(head, query, draw_of(key_index));

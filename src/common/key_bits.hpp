@@ -30,6 +30,10 @@ struct alignas(16) KeyBits {
     return word_below(word, end) & ~word_below(word, begin);
   }
 
+  static FOVEAL_INLINE constexpr KeyBits below(int end) {
+    return {word_below(0, end), word_below(1, end), word_below(2, end), word_below(3, end)};
+  }
+
   [[nodiscard]] FOVEAL_INLINE constexpr bool has(int key) const {
     return (words[word_of(key)] >> bit_of(key) & 1) != 0;
   }

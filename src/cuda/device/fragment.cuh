@@ -17,6 +17,7 @@ FOVEAL_DEVICE int first_column() { return 2 * (lane_index() % 4); }
 /// Which of its columns of a tile a thread's two rows see: its word of each row's KeyBits.
 using Visible = Vector<u32, 2>;
 FOVEAL_DEVICE constexpr int element_at(int row, int bit) { return bit / 2 * 4 + 2 * row + bit % 2; }
+FOVEAL_DEVICE constexpr int bit_at(int i) { return i / 4 * 2 + i % 2; }
 
 template <class Combine>
 FOVEAL_DEVICE float quad_reduce(float x, Combine combine) {

@@ -37,6 +37,15 @@ FOVEAL_DEVICE Channels<wide_type(Input), Count> load_channels(const u8* address)
   return channels;
 }
 
+template <DType Type>
+FOVEAL_DEVICE float load_number(const u8* address) {
+  if constexpr (Type == DType::float32) {
+    return load<float>(address);
+  } else {
+    return ptx::unpack_pair<Type>(load<u16>(address), 0);
+  }
+}
+
 /// value = code * step, and code = value * inverse.
 struct Quantum {
   float step;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/ops/general_forward.hpp"
+#include "cuda/ops/hopper_backward.hpp"
 #include "cuda/ops/hopper_forward.hpp"
 #include "cuda/ops/merge.hpp"
 
@@ -28,6 +29,7 @@ std::vector<Program> all_programs() {
   for (const Precision precision : kFastestFirst) {
     std::ranges::move(HopperForwardKernel(precision).programs(), std::back_inserter(all));
   }
+  std::ranges::move(HopperBackwardKernel::programs(), std::back_inserter(all));
   std::ranges::sort(all, {}, &Program::source);
   all.erase(std::ranges::unique(all, {}, &Program::source).begin(), all.end());
   return all;
@@ -35,6 +37,7 @@ std::vector<Program> all_programs() {
 
 BackwardKernelList backward_kernels() {
   BackwardKernelList list;
+  list.push_back(std::make_unique<HopperBackwardKernel>());
   return list;
 }
 

@@ -39,31 +39,8 @@ void stage_a_term(ForwardConfig& config, const AttentionProblem& problem) {
   }
 }
 
-ForwardConfig features_of(const AttentionProblem& problem) {
-  const SequenceBounds bounds = SequenceBounds::of(problem, kWarpgroupQueries);
-  ForwardConfig config{
-      .input = problem.query.dtype,
-      .output = problem.output.dtype,
-      .key_dim = static_cast<int>(problem.query.dim()),
-      .value_dim = static_cast<int>(problem.value.dim()),
-      .sliding = bounds.ragged ? problem.window_left.has_value() : mask_of(problem).slides(),
-      .ragged = bounds.ragged,
-      .with_seen = bounds.with_seen,
-      .alibi = problem.extras.alibi_slopes.has_value(),
-      .softcap = problem.softcap.has_value(),
-      .sinks = problem.extras.sinks.has_value()};
-  if (bounds.with_seen) {
-    config.mask_rows = has_mask_rows(problem);
-    config.mask = term_of(problem.extras.mask, problem.mask_block[1]);
-    config.bias = term_of(problem.extras.bias, 1);
-    config.early_bias = config.bias.present() && problem.bias_before_scale;
-    stage_a_term(config, problem);
-  }
-  return config;
-}
-
 int consumers_of(const ForwardConfig& config, const AttentionProblem& problem) {
-  if (config.tile_dim() > 128 || config.with_terms()) return 2;
+  if (config.tile_dim() > 128 || config.with_terms() || (config.dropout && config.fp8_values)) return 2;
   // A job that spans two rows of a block mask loads the tiles of both, for part of its consumers.
   const int64_t rows = config.mask_rows ? problem.mask_block[0] : 1;
   return rows % (2 * kWarpgroupQueries) == 0 && rows % (3 * kWarpgroupQueries) != 0 ? 2 : 3;
@@ -78,12 +55,35 @@ void divide_shared_memory(ForwardConfig& config) {
   while (config.shared_bytes() > kSharedBytes) --config.stages;
 }
 
-std::string spelling_of(const TermConfig& term) {
-  return concat("{TermLayout(", static_cast<int>(term.layout), "), ", cuda::spelling_of(term.dtype),
+std::string term_spelling(const TermConfig& term) {
+  return concat("{TermLayout(", static_cast<int>(term.layout), "), ", spelling_of(term.dtype),
                 "}");
 }
 
 }  // namespace
+
+ForwardConfig features_of(const AttentionProblem& problem) {
+  const SequenceBounds bounds = SequenceBounds::of(problem, kWarpgroupQueries);
+  ForwardConfig config{
+      .input = problem.query.dtype,
+      .output = problem.output.dtype,
+      .key_dim = static_cast<int>(problem.query.dim()),
+      .value_dim = static_cast<int>(problem.value.dim()),
+      .sliding = bounds.ragged ? problem.window_left.has_value() : mask_of(problem).slides(),
+      .ragged = bounds.ragged,
+      .with_seen = bounds.with_seen,
+      .alibi = problem.extras.alibi_slopes.has_value(),
+      .softcap = problem.softcap.has_value(),
+      .sinks = problem.extras.sinks.has_value(), .dropout = problem.dropout > 0};
+  if (bounds.with_seen) {
+    config.mask_rows = has_mask_rows(problem);
+    config.mask = term_of(problem.extras.mask, problem.mask_block[1]);
+    config.bias = term_of(problem.extras.bias, 1);
+    config.early_bias = config.bias.present() && problem.bias_before_scale;
+    stage_a_term(config, problem);
+  }
+  return config;
+}
 
 ForwardConfig config_of(Precision kernel, const AttentionProblem& problem) {
   ForwardConfig config = features_of(problem);
@@ -104,35 +104,39 @@ PrepareConfig preparation_of(const ForwardConfig& config) {
           config.fp8_values, config.ragged,  config.with_seen};
 }
 
-Program program_of(const ForwardConfig& config) {
+std::string spelling_of(const ForwardConfig& config) {
   std::string fields;
   const auto field = [&](const char* name, const auto& value) {
     fields += concat(std::boolalpha, fields.empty() ? "." : ", .", name, " = ", value);
   };
-  field("input", cuda::spelling_of(config.input));
-  field("output", cuda::spelling_of(config.output));
+  field("input", spelling_of(config.input));
+  field("output", spelling_of(config.output));
   field("key_dim", config.key_dim);
   field("value_dim", config.value_dim);
   field("sliding", config.sliding);
   field("ragged", config.ragged);
   field("with_seen", config.with_seen);
   field("mask_rows", config.mask_rows);
-  field("mask", spelling_of(config.mask));
-  field("bias", spelling_of(config.bias));
+  field("mask", term_spelling(config.mask));
+  field("bias", term_spelling(config.bias));
   field("early_bias", config.early_bias);
   field("alibi", config.alibi);
   field("softcap", config.softcap);
   field("sinks", config.sinks);
+  field("dropout", config.dropout);
   field("int8_scores", config.int8_scores);
   field("fp8_values", config.fp8_values);
   field("unbiased_sums", config.unbiased_sums);
   field("consumers", config.consumers);
   field("stages", config.stages);
   field("shelf_on_chip", config.shelf_on_chip);
+  return concat("{", fields, "}");
+}
+
+Program program_of(const ForwardConfig& config) {
   return {concat("#include \"cuda/device/hopper/forward.cuh\"\n"
                  "using namespace foveal::cuda;\n"
-                 "constexpr ForwardConfig kConfig{",
-                 fields, "};\n",
+                 "constexpr ForwardConfig kConfig", spelling_of(config), ";\n",
                  entry_point("forward", "ForwardParams", "HopperForward<kConfig>::run",
                              concat(config.threads(), ", 1"))),
           concat("sm_", kHopperSm, "a")};

@@ -12,10 +12,13 @@ namespace foveal::cuda {
 
 inline constexpr int kHopperSm = 90;
 
-/// For a problem that the kernels accept.
+/// For a problem that the kernels accept. The first has only its types, dims and features.
+[[nodiscard]] ForwardConfig features_of(const AttentionProblem& problem);
 [[nodiscard]] ForwardConfig config_of(Precision kernel, const AttentionProblem& problem);
 [[nodiscard]] PrepareConfig preparation_of(const ForwardConfig& config);
 
+/// As an initialiser in kernel source.
+[[nodiscard]] std::string spelling_of(const ForwardConfig& config);
 [[nodiscard]] Program program_of(const ForwardConfig& config);
 
 /// All that a call runs.

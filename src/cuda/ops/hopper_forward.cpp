@@ -8,30 +8,13 @@
 #include "cuda/ops/hopper_cost.hpp"
 #include "cuda/ops/hopper_launcher.hpp"
 #include "cuda/ops/hopper_samples.hpp"
+#include "cuda/ops/hopper_support.hpp"
 #include "cuda/ops/launch_support.hpp"
 
 namespace foveal::cuda {
 namespace {
 
 constexpr int kMaxHeadDim = 256;
-
-Refusal why_too_large(const AttentionProblem& problem) {
-  constexpr int64_t kMaxBlocks = int64_t{1} << 30;
-  const SequenceBounds bounds = SequenceBounds::of(problem, 2 * kWarpgroupQueries);
-  if (std::max({problem.query.heads() * bounds.most[kBlocks],
-                problem.key.heads() * bounds.most[kTiles], problem.key.heads() * bounds.entries}) >=
-      kMaxBlocks) {
-    return refuse("the call has 2^30 blocks of work or more; split the batch");
-  }
-  constexpr int64_t kMaxStrideBytes = int64_t{1} << 40;  // The copy engine's limit.
-  for (size_t axis = 0; axis < 3; ++axis) {
-    if (std::max(stride_bytes(problem.key, axis), stride_bytes(problem.value, axis)) >=
-        kMaxStrideBytes) {
-      return refuse("k or v has a stride of 2^40 bytes or more; pass a contiguous copy");
-    }
-  }
-  return std::nullopt;
-}
 
 }  // namespace
 
@@ -54,7 +37,7 @@ Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
         std::pair{"v", &problem.value}, std::pair{"out", &problem.output}}) {
     if (auto reason = why_unaligned(name, *tensor)) return reason;
   }
-  return why_too_large(problem);
+  return why_too_large(problem, 2 * kWarpgroupQueries);
 }
 
 Refusal HopperForwardKernel::why_slower(const AttentionProblem& problem,

@@ -5,29 +5,12 @@
 #include "core/features.hpp"
 #include "core/problem.hpp"
 #include "cuda/ops/hopper_config.hpp"
+#include "cuda/ops/hopper_support.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
 
 namespace foveal::cuda {
 namespace {
-
-/// Ends at `keys`, so that the copy engine reads no key past the last sequence's.
-TensorMap encode_map(const TensorDesc& tensor, const void* address, int keys) {
-  const auto sizes = std::to_array<uint64_t>(
-      {uint64_t(tensor.dim()), uint64_t(keys), uint64_t(tensor.heads()), uint64_t(tensor.batch())});
-  const auto strides =
-      std::to_array<uint64_t>({uint64_t(stride_bytes(tensor, 2)), uint64_t(stride_bytes(tensor, 1)),
-                               uint64_t(stride_bytes(tensor, 0))});
-  constexpr std::array<uint32_t, 4> kBox{kPanelRowBytes / 2, kTileKeys, 1, 1};
-  constexpr std::array<uint32_t, 4> kSteps{1, 1, 1, 1};
-  TensorMap map{};
-  check(driver().cuTensorMapEncodeTiled(
-            &map, TensorMapType::uint16, sizes.size(), const_cast<void*>(address), sizes.data(),
-            strides.data(), kBox.data(), kSteps.data(), TensorMapInterleave::none,
-            TensorMapSwizzle::bytes_128, TensorMapL2Promotion::bytes_128, TensorMapFill::zeros),
-        "describing a tensor to the GPU's copy engine");
-  return map;
-}
 
 /// Where a head's blocks differ in cost, several heads run side by side, which evens out better.
 int cached_keys_of(const AttentionProblem& problem, const ForwardConfig& config,
@@ -42,8 +25,6 @@ int cached_keys_of(const AttentionProblem& problem, const ForwardConfig& config,
 ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& config,
                         const SequenceBounds& bounds, const DeviceInfo& device) {
   const auto group_size = static_cast<int>(problem.query.heads() / problem.key.heads());
-  // Both bounds keep the cap and its inverse normal numbers, and change no score that fits FP32.
-  const double cap_log2 = std::clamp(problem.softcap.value_or(1) * kLog2E, 0x1p-120, 0x1p126);
   ForwardParams params{.query = view_of(problem.query),
                        .output = view_of(problem.output),
                        .queries = static_cast<int>(problem.query.tokens()),
@@ -51,9 +32,8 @@ ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& co
                        .key_heads = Divisor(static_cast<int>(problem.key.heads())),
                        .group_size = Divisor(group_size),
                        .scale = ScoreScale::of(static_cast<float>(scale_of(problem))),
-                       .cap_log2 = static_cast<float>(cap_log2),
-                       .inverse_cap_log2 = static_cast<float>(1 / cap_log2),
-                       .cached_keys = cached_keys_of(problem, config, device)};
+                       .cap = softcap_of(problem),
+.cached_keys = cached_keys_of(problem, config, device)};
   if (config.scouted()) {
     params.line = BlockLine(static_cast<int>(problem.query.heads() * bounds.most[kBlocks]),
                             config.consumers, kWarpgroupQueries, device.multiprocessors);
@@ -100,9 +80,9 @@ HopperLauncher::HopperLauncher(const AttentionProblem& problem, const ForwardCon
 TensorMap HopperLauncher::map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
                                  const void* address, void* workspace, LaunchQueue& queue) const {
   if (bounds_.most[kTiles] == 0) return {};
-  if (!widening) return encode_map(tensor, address, bounds_.end_key);
+  if (!widening) return encode_map(tensor, address, bounds_.end_key, kTileKeys);
   return encode_map(widening->result(), widening->launch(address, workspace, queue),
-                    bounds_.end_key);
+                    bounds_.end_key, kTileKeys);
 }
 
 void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
@@ -113,6 +93,7 @@ void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
   params.output = at_address(params.output, buffers.output);
   params.lse = buffers.lse;
   params.terms = score_terms_of(problem_, buffers.extras);
+  params.dropout = dropout_of(problem_, buffers.extras);
   if (shelves_) params.shelves = shelves_->in(buffers.workspace);
 
   const Findings findings = survey_.launch(problem_, buffers, queue);

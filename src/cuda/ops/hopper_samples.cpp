@@ -41,6 +41,7 @@ std::vector<AttentionProblem> hopper_samples() {
   add(DType::bfloat16, 256);
   add(DType::float8_e4m3fn, 128);
   add(DType::bfloat16, 128).output.dtype = DType::float32;
+  add(DType::bfloat16, 128).dropout = 0.1;
   add(DType::bfloat16, 128).window_left = 127;
   add(DType::bfloat16, 128).extras.query_offsets = offsets;
   add(DType::bfloat16, 128).extras.mask = scores(DType::boolean, 1);

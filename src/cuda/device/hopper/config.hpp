@@ -40,6 +40,7 @@ struct ForwardConfig {
   bool alibi = false;
   bool softcap = false;
   bool sinks = false;
+  bool dropout = false;
 
   bool int8_scores = false;  ///< Otherwise Q·K is taken in 16 bits.
   bool fp8_values = false;   ///< Otherwise P·V is.

@@ -5,11 +5,14 @@
 
 namespace foveal::cuda {
 
+template <ForwardConfig Config>
+using Cursor = RingCursor<Config.stages>;
+
 /// Lives in shared memory.
 template <ForwardConfig Config>
 struct Rings {
-  Ring<Config, Config.int8_scores || Config.scouted()> keys;
-  Ring<Config, false> values;
+  Ring<Config.stages, Config.consumer_threads(), !Config.int8_scores && !Config.scouted()> keys;
+  Ring<Config.stages, Config.consumer_threads(), true> values;
 };
 
 /// A consumer's end of the two rings.

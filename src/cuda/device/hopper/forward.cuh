@@ -5,6 +5,7 @@
 // step, so that one's softmax overlaps the others' products.
 #pragma once
 
+#include "cuda/device/hopper/dropout.cuh"
 #include "cuda/device/hopper/fixed_route.cuh"
 #include "cuda/device/hopper/fp8_values.cuh"
 #include "cuda/device/hopper/score_product.cuh"
@@ -73,7 +74,7 @@ class HopperForward {
       ValueProduct::load_values(shared.pv, stage, params, job, tile, barrier);
     }
     FOVEAL_DEVICE void keep_values(int stage, const KeyBits& keys) const {
-      if constexpr (!Config.fp8_values) keep_keys(shared.pv.values[stage], keys);
+      if constexpr (!Config.fp8_values) keep_tokens<kTileKeys>(shared.pv.values[stage], [&](int key) { return keys.has(key); });
     }
   };
 
@@ -119,7 +120,10 @@ class HopperForward {
         feed.await_values();
         feed.turns.await();
         const auto observed = pv.template observe<kEdge>(scores, step.count());
-        const auto weights = pv.template weigh<kEdge>(observed, [&] { feed.turns.pass_on(); });
+        auto weights = pv.template weigh<kEdge>(observed, [&] { feed.turns.pass_on(); });
+        if constexpr (Config.dropout) {
+          pv.drop(weights, [&](auto keep) { for_each_kept(params, step.rows, step.tile, keep); });
+        }
         pv.accumulate(weights, feed.value_stage(), step.count());
         feed.release_values();
       });

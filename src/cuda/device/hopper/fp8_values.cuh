@@ -99,6 +99,26 @@ class Fp8Values {
     return weights;
   }
 
+  /// for_each(keep) is for_each_kept(). The tallies will miss the dropped weights, which belong in
+  /// the row's sum and bring none of V's mean.
+  template <class ForEach>
+  FOVEAL_DEVICE void drop(Weights& weights, ForEach for_each) {
+    u32 dropped[2] = {};  // Pairs of float16.
+    for_each([&](int row, int group, u32 kept) {
+      u32& word = weights.words[group / 2 * 2 + row];
+      const u32 lost = word & ~__byte_perm(kept, KeyBits::kAll, group % 2 == 0 ? 0x4420 : 0x2044);
+      word ^= lost;
+      dropped[row] = ptx::add_pair<DType::float16>(dropped[row], ptx::unpack_e4m3(u16(lost >> group % 2 * 16)));
+    });
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const Channels<DType::float16, 2> pair{dropped[row]};
+      const float sum = quad_sum(pair[0] + pair[1]);
+      mass_.sums[row] += sum;
+      uncentred_sum(row) += sum;
+    }
+  }
+
   FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*count*/) {
     const auto values = ptx::Descriptor::of<kTileKeys>(shared_.values, stage);
     ptx::pin(weights.words);

@@ -1,38 +1,50 @@
-// Tiles of a caller's 16-bit K or V in shared memory: [panel][key][64 channels], swizzled.
+// Tiles of a caller's 16-bit tensor in shared memory: [panel][token][64 channels], swizzled.
 #pragma once
 
 #include "cuda/device/hopper/job.cuh"
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/ptx/sync.cuh"
+#include "cuda/device/ptx/thread.cuh"
 
 namespace foveal::cuda {
 
 inline constexpr int kPanelBytes = kTileKeys * kPanelRowBytes;
 
-/// Keys and channels past the tensor's end arrive as zeros.
-template <int Bytes, class Job>
-FOVEAL_DEVICE void copy_panels(u8 (&stage)[Bytes], const TensorMap& map,
-                               const ForwardParams& params, const Job& job, int tile, u32 barrier) {
-  const int head = job.key_head(), first_key = job.first_key() + tile * kTileKeys;
+/// `index`, since no stage is that high. Otherwise the compiler keeps each descriptor of a fixed operand in
+/// registers through the whole loop.
+FOVEAL_DEVICE int unhoisted(int index, u32 stage) { return index + stage / 16; }
+
+struct TokenPlace {
+  int batch, head, token;
+};
+
+template <class Job>
+FOVEAL_DEVICE TokenPlace place_of(const ForwardParams& params, const Job& job, int tile) {
+  const int head = job.key_head();
+  return {head / params.key_heads, head % params.key_heads, job.first_key() + tile * kTileKeys};
+}
+
+/// Tokens and channels past the tensor's end arrive as zeros.
+template <int Tokens, int Bytes>
+FOVEAL_DEVICE void copy_panels(u8 (&tile)[Bytes], const TensorMap& map, TokenPlace first, u32 barrier) {
   FOVEAL_UNROLL
-  for (int panel = 0; panel < Bytes / kPanelBytes; ++panel) {
-    ptx::copy_box(ptx::shared_address(stage + panel * kPanelBytes), &map,
-                  panel * kPanelRowBytes / 2, first_key, head % params.key_heads,
-                  head / params.key_heads, barrier);
+  for (int panel = 0; panel < Bytes / Tokens / kPanelRowBytes; ++panel) {
+    ptx::copy_box(ptx::shared_address(tile + panel * Tokens * kPanelRowBytes), &map,
+                  panel * kPanelRowBytes / 2, first.token, first.head, first.batch, barrier);
   }
 }
 
-/// Zeroes all other keys, since a weight of 0 would not hide their NaN. One warp calls this.
-template <int Bytes>
-FOVEAL_DEVICE void keep_keys(u8 (&stage)[Bytes], const KeyBits& kept) {
-  const int lane = threadIdx.x % 32;
+/// Zeroes all other tokens, since a weight of 0 would not hide their NaN. One warp calls this.
+template <int Tokens, int Bytes, class IsKept>
+FOVEAL_DEVICE void keep_tokens(u8 (&tile)[Bytes], IsKept is_kept) {
+  const int lane = lane_index();
 #pragma unroll 1
-  for (int key = lane; key < kTileKeys; key += 32) {
-    if (kept.has(key)) continue;
+  for (int token = lane; token < Tokens; token += 32) {
+    if (is_kept(token)) continue;
     FOVEAL_UNROLL
-    for (int chunk = 0; chunk < Bytes / kTileKeys / 16; ++chunk) {
+    for (int chunk = 0; chunk < Bytes / Tokens / 16; ++chunk) {
       // Neighbouring lanes start on different banks.
-      store(stage + chunk / 8 * kPanelBytes + key * kPanelRowBytes + (chunk ^ lane) % 8 * 16,
+      store(tile + (chunk / 8 * Tokens + token) * kPanelRowBytes + (chunk ^ lane) % 8 * 16,
             Vector<u32, 4>{});
     }
   }

@@ -1,7 +1,9 @@
 // What the host tells the Hopper forward kernel at each launch.
 #pragma once
 
+#include "common/dropout.hpp"
 #include "cuda/device/hopper/config.hpp"
+#include "cuda/device/softcap.hpp"
 #include "cuda/device/survey/params.hpp"
 
 namespace foveal::cuda {
@@ -40,7 +42,8 @@ struct ForwardParams {
   Divisor group_size;  ///< Query heads to a key head.
   ScoreScale scale;
   ScoreTerms terms;
-  float cap_log2, inverse_cap_log2;
+  Softcap cap;
+  Dropout dropout;
 
   // The rest is for the scout.
   Tickets* tickets;

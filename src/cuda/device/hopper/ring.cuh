@@ -1,64 +1,71 @@
 // The hand-over of shared-memory stages between the producer and the consumers.
 #pragma once
 
-#include "cuda/device/hopper/config.hpp"
 #include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/ptx/thread.cuh"
 
 namespace foveal::cuda {
 
 /// Every party steps through the same sequence of stages, across all its blocks of queries.
-template <ForwardConfig Config>
-class Cursor {
+template <int Stages>
+class RingCursor {
  public:
+  /// The last stage of the lap before the first, which a new barrier counts as ended.
+  static FOVEAL_DEVICE RingCursor before_first() {
+    RingCursor cursor;
+    cursor.state_ = 2 * Stages - 1;
+    return cursor;
+  }
+
   FOVEAL_DEVICE u32 stage() const { return state_ / 2; }
   FOVEAL_DEVICE u32 lap_parity() const { return state_ % 2; }
 
   FOVEAL_DEVICE void advance() {
-    state_ = stage() == Config.stages - 1 ? lap_parity() ^ 1 : state_ + 2;
+    state_ = stage() == Stages - 1 ? lap_parity() ^ 1 : state_ + 2;
   }
 
  private:
   u32 state_ = 0;  // One number, so that it stays in a uniform register.
 };
 
-/// Lives in shared memory. With `ReadByThreads`, not only the tensor cores read its stages.
-template <ForwardConfig Config, bool ReadByThreads>
+/// Lives in shared memory. Where threads read a stage, and not only the tensor cores, each releases
+/// it. Otherwise, `ByWarps`, one lane of each warp does.
+template <int Stages, int ConsumerThreads, bool ByWarps = false>
 class Ring {
  public:
   FOVEAL_DEVICE void initialize() {
-    for (int stage = 0; stage < Config.stages; ++stage) {
+    for (int stage = 0; stage < Stages; ++stage) {
       ptx::barrier_init(ptx::shared_address(filled_ + stage), 1);
       ptx::barrier_init(ptx::shared_address(released_ + stage),
-                        Config.consumer_threads() / (ReadByThreads ? 1 : 32));
+                        ConsumerThreads / (ByWarps ? 32 : 1));
     }
   }
 
   /// Producer: waits until the stage is free.
-  FOVEAL_DEVICE void claim(Cursor<Config> cursor) {
+  FOVEAL_DEVICE void claim(RingCursor<Stages> cursor) {
     ptx::barrier_wait(ptx::shared_address(released_ + cursor.stage()), cursor.lap_parity() ^ 1);
   }
 
   /// The barrier on which the producer arrives, once, to hand the stage over.
-  FOVEAL_DEVICE u32 filled(Cursor<Config> cursor) {
+  FOVEAL_DEVICE u32 filled(RingCursor<Stages> cursor) {
     return ptx::shared_address(filled_ + cursor.stage());
   }
 
-  FOVEAL_DEVICE void wait(Cursor<Config> cursor) {
+  FOVEAL_DEVICE void wait(RingCursor<Stages> cursor) {
     ptx::barrier_wait(filled(cursor), cursor.lap_parity());
   }
 
   /// Every consumer warp, once per stage, and only after wait(): otherwise a warp that runs a lap
   /// ahead would arrive in place of one that is still reading.
-  FOVEAL_DEVICE void release(Cursor<Config> cursor) {
-    if constexpr (!ReadByThreads) __syncwarp();
-    if (ReadByThreads || lane_index() == 0)
+  FOVEAL_DEVICE void release(RingCursor<Stages> cursor) {
+    if constexpr (ByWarps) __syncwarp();
+    if (!ByWarps || lane_index() == 0)
       ptx::barrier_arrive(ptx::shared_address(released_ + cursor.stage()));
   }
 
  private:
-  u64 filled_[Config.stages];
-  u64 released_[Config.stages];
+  u64 filled_[Stages];
+  u64 released_[Stages];
 };
 
 }  // namespace foveal::cuda

@@ -8,10 +8,6 @@
 
 namespace foveal::cuda {
 
-/// `index`, since no stage is that high. Otherwise the compiler keeps each of Q's descriptors in
-/// registers through the whole loop.
-FOVEAL_DEVICE int unhoisted(int index, u32 stage) { return index + stage / 16; }
-
 /// Q and K in 16 bits.
 template <ForwardConfig Config>
 class WideScores {
@@ -25,7 +21,7 @@ class WideScores {
 
   static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
                                       const Job<Config>& job, int tile, u32 barrier) {
-    copy_panels(shared.keys[stage], params.key_map, params, job, tile, barrier);
+    copy_panels<kTileKeys>(shared.keys[stage], params.key_map, place_of(params, job, tile), barrier);
   }
 
   FOVEAL_DEVICE WideScores(Shared& shared, int consumer, const ForwardParams& params,

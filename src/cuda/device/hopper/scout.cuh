@@ -129,15 +129,8 @@ class Scout {
   }
 
   FOVEAL_DEVICE KeyBits seen_keys(ScoutedJob job, int tile) const {
-    KeyBits seen;
-    if constexpr (Config.with_seen) {
-      seen = params_.seen.bits[job.record->first_seen + tile];
-    } else {
-      FOVEAL_UNROLL
-      for (int word = 0; word < KeyBits::kWords; ++word)
-        seen.words[word] = KeyBits::word_below(word, job.band().keys - tile * kTileKeys);
-    }
-    return seen;
+    if constexpr (Config.with_seen) return params_.seen.bits[job.record->first_seen + tile];
+    return KeyBits::below(job.band().keys - tile * kTileKeys);
   }
 
   /// Notice::tasks.

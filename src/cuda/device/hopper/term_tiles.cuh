@@ -57,7 +57,7 @@ class DirectTerm {
         FOVEAL_UNROLL
         for (int j = i; j < i + 2; ++j) {
           const int column = min(first + column_of(j), keys - 1) / place.block_keys;
-          use(j, number(row + column * place.tensor.stride_bytes[3]));
+          use(j, load_number<Term.dtype>(row + column * place.tensor.stride_bytes[3]));
         }
       }
     }
@@ -76,14 +76,6 @@ class DirectTerm {
     for (int line = 0; line < kBytes; line += 2) {
       const int key = first + (line + lane / 2 % 2) * (kTileKeys / kBytes);
       if (key < keys) ptx::prefetch((lane % 2 == 0 ? rows[0] : rows[1]) + i64(key) * kBytes);
-    }
-  }
-
-  static FOVEAL_DEVICE float number(const u8* address) {
-    if constexpr (kBytes == 4) {
-      return load<float>(address);
-    } else {
-      return ptx::unpack_pair<Term.dtype>(load<u16>(address), 0);
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/hopper/term_tiles.cuh"
+#include "cuda/device/softcap.cuh"
 
 namespace foveal::cuda {
 
@@ -51,7 +52,7 @@ class Terms {
       bias_.read(bias_place(step), [&](int i, float term) {
         scores.raw[i] = __fmaf_rz(term, scale, scores.raw[i]);
         // Whatever the scale's sign, and whatever the cap would make of it.
-        if (term == -infinity()) visible[row_of(i)] &= ~(1U << (i / 4 * 2 + i % 2));
+        if (term == -infinity()) visible[row_of(i)] &= ~(1U << bit_at(i));
       });
     }
     if constexpr (Config.softcap) cap(scores);
@@ -82,39 +83,24 @@ class Terms {
             step.rows, step.tile};
   }
 
-  /// The hardware's tanh has 11 bits, too few for a log-sum-exp. Most tiles need only the
-  /// polynomial, and a score comes out the same whichever branch its tile takes.
+  /// Most tiles have only small scores. A score comes out the same whichever branch its tile takes.
   FOVEAL_DEVICE void cap(Scores<float>& scores) const {
-    constexpr float kNear = 0.6F;  // Up to here the polynomial is within 8e-8 of tanh(x) / x.
-    const float limit = kNear * params_.cap_log2;
-    const auto near = [&](float score) {
-      const float x = score * params_.inverse_cap_log2, square = x * x;
-      const float series =
-          fmaf(fmaf(fmaf(0.015640476F, square, -0.0522311043F), square, 0.133135207F), square,
-               -0.333326216F);
-      return fmaf(series * square, score, score);
-    };
     float largest[2] = {};
     ptx::keep_order();
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i)
       largest[i % 2] = fmaxf(largest[i % 2], fabsf(scores.raw[i]));
-    if (!any_lane(fmaxf(largest[0], largest[1]) > limit)) {
+    const auto apply = [&](auto capped) {
       FOVEAL_UNROLL
       for (int i = 0; i < scores.kCount; ++i) {
         if (i % 16 == 0) ptx::keep_order();
-        scores.raw[i] = near(scores.raw[i]);
+        scores.raw[i] = capped(scores.raw[i]);
       }
-      return;
-    }
-    const float rate = 2 * kLog2E * params_.inverse_cap_log2;
-    FOVEAL_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) {
-      if (i % 16 == 0) ptx::keep_order();
-      float& score = scores.raw[i];
-      const float rest = ptx::reciprocal(1 + ptx::exp2(score * rate));
-      score =
-          fabsf(score) > limit ? fmaf(rest, -2 * params_.cap_log2, params_.cap_log2) : near(score);
+    };
+    if (any_lane(fmaxf(largest[0], largest[1]) > small_scores_end(params_.cap))) {
+      apply([&](float score) { return cap_score(params_.cap, score); });
+    } else {
+      apply([&](float score) { return cap_small_score(params_.cap, score); });
     }
   }
 

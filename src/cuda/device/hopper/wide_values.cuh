@@ -23,7 +23,7 @@ class WideValues {
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
                                         const Job<Config>& job, int tile, u32 barrier) {
-    copy_panels(shared.values[stage], params.value_map, params, job, tile, barrier);
+    copy_panels<kTileKeys>(shared.values[stage], params.value_map, place_of(params, job, tile), barrier);
   }
 
   FOVEAL_DEVICE WideValues(Shared& shared, Shelf<Config> shelf) : shared_(shared), shelf_(shelf) {}
@@ -61,6 +61,12 @@ class WideValues {
       weights.words[i / 2] = ptx::pack_pair<Config.element()>(first, second);
     }
     return weights;
+  }
+
+  /// for_each(keep) is for_each_kept().
+  template <class ForEach>
+  FOVEAL_DEVICE void drop(Weights& weights, ForEach for_each) const {
+    for_each([&](int row, int group, u32 kept) { weights.words[2 * group + row] &= kept; });
   }
 
   FOVEAL_DEVICE void accumulate(Weights weights, int stage, int count) {

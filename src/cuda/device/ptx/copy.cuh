@@ -30,6 +30,11 @@ FOVEAL_DEVICE Vector<u32, 4> load_matrices(u32 row) {
   return pairs;
 }
 
+FOVEAL_DEVICE void store_matrices(u32 row, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
 // The copy engine (TMA). Each copy counts its bytes on a barrier: see barrier_expect.
 
 FOVEAL_DEVICE void copy_bytes(u32 destination, const void* source, int bytes, u32 barrier) {

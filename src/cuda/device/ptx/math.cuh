@@ -22,6 +22,11 @@ FOVEAL_DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+FOVEAL_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 /// a * b + c clamped to [0, 1], NaN giving 0. Keeps subnormals, which its callers rely on.
 FOVEAL_DEVICE float fma_saturated(float a, float b, float c) {
   asm("fma.rn.sat.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
@@ -78,6 +83,12 @@ FOVEAL_DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
       : "=r"(codes)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return codes;
+}
+
+/// A warp's fragment of an 8 by 8 matrix of 16-bit numbers.
+FOVEAL_DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 /// Two E4M3 codes as a pair of float16.

@@ -35,10 +35,18 @@ struct Descriptor {
 /// Orders earlier writes to registers before the products that follow.
 FOVEAL_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-/// Waits for all products of this warp.
+/// Makes a group of the products since the last.
+FOVEAL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for all groups of this warp but the latest `Running`.
+template <int Running>
+FOVEAL_DEVICE void wgmma_await() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
+}
+
 FOVEAL_DEVICE void wgmma_finish() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wgmma_commit();
+  wgmma_await<0>();
 }
 
 FOVEAL_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
@@ -71,11 +79,18 @@ FOVEAL_DEVICE void pin(T (&registers)[Count]) {
 #define FOVEAL_BIND_64(c) FOVEAL_BIND_48(c), FOVEAL_BIND_16(c, 48)
 #define FOVEAL_BIND_68(c) FOVEAL_BIND_64(c), FOVEAL_BIND_4(c, 64)
 
-#define FOVEAL_FROM_SHARED(kind, constraint, flags)                                         \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"                               \
-               "wgmma.mma_async.sync.aligned." kind " {" FOVEAL_NAMES_64 "}, %64, %65, add" \
-               flags "; }"                                                                  \
-               : FOVEAL_BIND_64(constraint) : "l"(a.bits), "l"(b.bits), "r"(int(add)))
+#define FOVEAL_DESCRIPTORS_32 "%32, %33"
+#define FOVEAL_DESCRIPTORS_64 "%64, %65"
+#define FOVEAL_ADD_32 "%34"
+#define FOVEAL_ADD_64 "%66"
+
+// Emits nothing unless d has `count` registers.
+#define FOVEAL_FROM_SHARED(count, kind, constraint, flags)                              \
+  if constexpr (sizeof(d) == 4 * count)                                                 \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " FOVEAL_ADD_##count ", 0;\n"      \
+                 "wgmma.mma_async.sync.aligned." kind " {" FOVEAL_NAMES_##count "}, "   \
+                 FOVEAL_DESCRIPTORS_##count ", add" flags "; }"                         \
+                 : FOVEAL_BIND_##count(constraint) : "l"(a.bits), "l"(b.bits), "r"(int(add)))
 
 #define FOVEAL_INPUTS_32 "{%32, %33, %34, %35}, %36"
 #define FOVEAL_INPUTS_36 "{%36, %37, %38, %39}, %40"
@@ -84,7 +99,7 @@ FOVEAL_DEVICE void pin(T (&registers)[Count]) {
 #define FOVEAL_INPUTS_64 "{%64, %65, %66, %67}, %68"
 #define FOVEAL_INPUTS_68 "{%68, %69, %70, %71}, %72"
 
-// Emits nothing unless d has `count` registers.
+// Likewise.
 #define FOVEAL_FROM_REGISTERS(count, kind, flags)                                  \
   if constexpr (Count == count)                                                    \
     asm volatile("wgmma.mma_async.sync.aligned." kind " {" FOVEAL_NAMES_##count "}, " \
@@ -94,17 +109,30 @@ FOVEAL_DEVICE void pin(T (&registers)[Count]) {
 // clang-format on
 
 /// Both operands in shared memory, the summed axis contiguous. Without `add`, d is overwritten.
-template <DType E>
-FOVEAL_DEVICE void wgmma(float (&d)[64], Descriptor a, Descriptor b, bool add) {
+template <DType E, int Count>
+FOVEAL_DEVICE void wgmma(float (&d)[Count], Descriptor a, Descriptor b, bool add) {
+  static_assert(Count == 32 || Count == 64);
   if constexpr (E == DType::float16) {
-    FOVEAL_FROM_SHARED("m64n128k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
+    FOVEAL_FROM_SHARED(32, "m64n64k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
+    FOVEAL_FROM_SHARED(64, "m64n128k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
   } else {
-    FOVEAL_FROM_SHARED("m64n128k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
+    FOVEAL_FROM_SHARED(32, "m64n64k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
+    FOVEAL_FROM_SHARED(64, "m64n128k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
+  }
+}
+
+/// The same with d's rows contiguous in `a`, and its columns in `b`.
+template <DType E>
+FOVEAL_DEVICE void wgmma_both_transposed(float (&d)[32], Descriptor a, Descriptor b, bool add) {
+  if constexpr (E == DType::float16) {
+    FOVEAL_FROM_SHARED(32, "m64n64k16.f32.f16.f16", "+f", ", 1, 1, 1, 1");
+  } else {
+    FOVEAL_FROM_SHARED(32, "m64n64k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 1");
   }
 }
 
 FOVEAL_DEVICE void wgmma_int8(int (&d)[64], Descriptor a, Descriptor b, bool add) {
-  FOVEAL_FROM_SHARED("m64n128k32.s32.s8.s8", "+r", "");
+  FOVEAL_FROM_SHARED(64, "m64n128k32.s32.s8.s8", "+r", "");
 }
 
 /// `a` is four registers; `b` has d's columns contiguous, as V has in a caller's tensor.

@@ -1,0 +1,117 @@
+// A backward block's work: one tile of keys of one K/V head, and the tiles of queries that see it.
+#pragma once
+
+#include "cuda/device/find_sequence.cuh"
+#include "cuda/device/hopper/backward/params.hpp"
+#include "cuda/device/ptx/thread.cuh"
+
+namespace foveal::cuda {
+
+struct QueryTile {
+  int head;   ///< Within the batch item.
+  int index;  ///< Within the sequence.
+  u32 cover;
+};
+
+/// Lives in shared memory, since the consumers have no registers to spare.
+template <BackwardConfig Config>
+struct KeyJob {
+  static constexpr int kQueries = Config.tile_queries();
+
+  KeyBits seen;
+  Mask band;  ///< Counts keys from the tile's first.
+  i64 level_key;
+  int sequence, batch, key_head;
+  int tile;
+  int first_key;     ///< Of the tile, in the tensor.
+  int foreign_keys;  ///< At its start.
+  int first_query;   ///< Of the sequence.
+  int first_tile, end_tile;  ///< Of queries.
+  int first_slot, head_slots;
+  bool exists;  ///< The host launches as many blocks as ragged sequences could need.
+
+  /// One warp calls this. Early keys come first, since under a causal mask they take longest.
+  FOVEAL_DEVICE void find(const BackwardParams& params, int place) {
+    const int key_heads = params.key_gradient.heads.value();
+    const int entry = find_sequence<Config.call.ragged>(params.table, kTiles, place / key_heads);
+    if (lane_index() != 0) return;
+    exists = entry < params.table.count;
+    if (!exists) return;
+    const TiledSequence& whole = params.table.at<Config.call.ragged>(entry);
+    const auto [own_head, from_end] = longest_first(place - whole.before[kTiles] * key_heads,
+                                                    key_heads, whole.sizes[kTiles], params.cached_heads);
+    tile = whole.sizes[kTiles] - 1 - from_end;
+    band = whole.band.from_key(tile * kTileKeys);
+    level_key = whole.level_key - tile * kTileKeys;
+    sequence = whole.index;
+    batch = whole.batch;
+    key_head = own_head;
+    first_key = whole.first_key + tile * kTileKeys;
+    foreign_keys = tile == 0 ? whole.foreign_keys : 0;
+    first_query = whole.first_query;
+    first_slot = whole.first(kBlocks, params.heads.value(), 0);
+    head_slots = whole.sizes[kBlocks];
+    first_tile = max(0, -band.diagonal - first_query) / kQueries;
+    end_tile = ceil_div(
+        clamped(i64(kTileKeys) - band.floor, first_query, band.queries) - first_query, kQueries);
+    if constexpr (Config.call.with_seen) {
+      seen = params.seen.bits[params.seen.first(whole, own_head) + tile];
+      if (!seen.any() && !Config.deterministic) end_tile = first_tile;
+    } else {
+      seen = KeyBits::below(band.keys);
+    }
+  }
+
+  FOVEAL_DEVICE int first_query_of(QueryTile of) const { return first_query + of.index * kQueries; }
+  FOVEAL_DEVICE int slot_of(QueryTile of) const {
+    return first_slot + of.head * head_slots + of.index;
+  }
+
+  /// How many earlier tiles of keys visit this tile of queries.
+  FOVEAL_DEVICE u32 turn_at(QueryTile of) const {
+    return tile - int(max(i64(0), i64(first_query_of(of)) + band.floor + tile * kTileKeys) / kTileKeys);
+  }
+
+  /// Whether the band or a bit hides some score.
+  FOVEAL_DEVICE bool cuts(QueryTile of) const {
+    const int first = first_query_of(of);
+    return !seen.all() || first + band.diagonal < kTileKeys - 1 || first + kQueries - 1 + band.floor > 0 ||
+           (Config.call.mask_rows && (of.cover & TileCover::kAlters) != 0);
+  }
+
+  /// Whole warps call this, and all find the same tiles. The last queries come first, so that the
+  /// blocks of a head start on the same tile and share the cache. In a deterministic call a dead
+  /// tile still takes its turn.
+  template <class Visit>
+  FOVEAL_DEVICE void for_each_tile(const BackwardParams& params, Visit visit) const {
+    constexpr bool kCovered = Config.call.mask_rows || Config.call.mask.present();
+#pragma unroll 1
+    for (int head = key_head * params.group_size; head < (key_head + 1) * params.group_size; ++head) {
+      u32 covers = 0;
+#pragma unroll 1
+      for (int index = end_tile - 1; index >= first_tile; --index) {
+        QueryTile next{head, index, TileCover::kShows};
+        if constexpr (kCovered) {
+          if (index % 32 == 31 || index == end_tile - 1)
+            covers = cover_of(params, {head, min(index, index / 32 * 32 + int(lane_index()))});
+          next.cover = __shfl_sync(kAllLanes, covers, index % 32);
+          if ((next.cover & TileCover::kShows) == 0 && !Config.deterministic) continue;
+        }
+        visit(next);
+      }
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE u32 cover_of(const BackwardParams& params, QueryTile of) const {
+    constexpr int kRows = MaskSummary::kTileQueries;
+    const int slice = params.summary.slice(batch, of.head), first = first_query_of(of);
+    u32 cover = 0;
+#pragma unroll 1
+    for (int rows = first / kRows; rows <= (first + kQueries - 1) / kRows; ++rows)
+      cover |= params.summary.cover(slice, rows, first_key / kTileKeys);
+    return cover;
+  }
+};
+
+}  // namespace foveal::cuda

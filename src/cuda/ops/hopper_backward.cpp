@@ -1,0 +1,80 @@
+#include "cuda/ops/hopper_backward.hpp"
+
+#include <algorithm>
+
+#include "core/problem.hpp"
+#include "cuda/ops/hopper_backward_launcher.hpp"
+#include "cuda/ops/hopper_config.hpp"
+#include "cuda/ops/hopper_samples.hpp"
+#include "cuda/ops/hopper_support.hpp"
+#include "cuda/ops/launch_support.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kMaxHeadDim = 128;  // dK and dV are summed in registers.
+
+Refusal why_not_types(const AttentionProblem& call) {
+  if (size_of(call.query.dtype) != 2 || call.output.dtype != call.query.dtype) {
+    return refuse("needs inputs and an output that are all float16 or all bfloat16");
+  }
+  for (const int64_t dim : {call.query.dim(), call.value.dim()}) {
+    if (dim % 8 != 0 || dim > kMaxHeadDim) {
+      return refuse("needs head dims that are multiples of 8 up to ", kMaxHeadDim, ", not ", dim);
+    }
+  }
+  return std::nullopt;
+}
+
+/// The scores that share an element of a bias or a mask add to it in any order.
+bool sums_into(const std::optional<TensorDesc>& gradient, const AttentionProblem& call) {
+  std::array<int64_t, 4> scores = call.query.shape;
+  scores[3] = call.key.tokens();
+  return gradient && gradient->shape != scores;
+}
+
+}  // namespace
+
+Refusal HopperBackwardKernel::why_not(const BackwardProblem& problem, const DeviceInfo& device) const {
+  const AttentionProblem& call = problem.forward;
+  if (device.sm != kHopperSm) return refuse("needs sm_90, but the device is sm_", device.sm);
+  if (auto reason = why_not_types(call)) return reason;
+  if (call.query.empty() || call.key.empty()) return refuse("needs at least one query and one key");
+  for (const auto& [name, tensor] :
+       {std::pair{"q", &call.query}, std::pair{"k", &call.key}, std::pair{"v", &call.value},
+        std::pair{"out", &call.output}, std::pair{"d_out", &problem.output_gradient},
+        std::pair{"dq", &problem.query_gradient}, std::pair{"dk", &problem.key_gradient},
+        std::pair{"dv", &problem.value_gradient}}) {
+    if (auto reason = why_unaligned(name, *tensor)) return reason;
+  }
+  if (problem.deterministic &&
+      (sums_into(problem.optional.bias, call) || sums_into(problem.optional.mask, call))) {
+    return refuse("cannot sum the gradient of a broadcast bias or mask in a fixed order");
+  }
+  if (auto reason = why_uncopyable({&call.query, &problem.output_gradient})) return reason;
+  return why_too_large(call, kWarpgroupQueries);
+}
+
+std::unique_ptr<BackwardLauncher> HopperBackwardKernel::prepare(const BackwardProblem& problem,
+                                                                const DeviceInfo& device) const {
+  compile_together(programs_of(problem));
+  return std::make_unique<HopperBackwardLauncher>(problem, device);
+}
+
+std::vector<Program> HopperBackwardKernel::programs() {
+  std::vector<Program> all;
+  const auto add = [&](const BackwardProblem& problem) {
+    std::ranges::move(programs_of(problem), std::back_inserter(all));
+  };
+  for (const AttentionProblem& call : hopper_samples()) {
+    if (why_not_types(call)) continue;
+    BackwardProblem problem{call, call.output, call.query, call.key, call.value};
+    problem.optional.bias = call.extras.bias;
+    add(problem);
+    problem.deterministic = true;
+    if (call.with_lse && call.query.dtype == DType::bfloat16) add(problem);
+  }
+  return all;
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,41 @@
+// The launches of the Hopper backward kernel for one problem.
+#pragma once
+
+#include <optional>
+
+#include "core/backward_kernel.hpp"
+#include "cuda/device/hopper/backward/params.hpp"
+#include "cuda/ops/sink_gradient.hpp"
+#include "cuda/ops/survey.hpp"
+
+namespace foveal::cuda {
+
+/// Those that depend on the problem.
+[[nodiscard]] std::vector<Program> programs_of(const BackwardProblem& problem);
+
+class HopperBackwardLauncher final : public BackwardLauncher {
+ public:
+  HopperBackwardLauncher(const BackwardProblem& problem, const DeviceInfo& device);
+
+  [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
+  void run(const BackwardBuffers& buffers, void* stream) const override;
+
+ private:
+  void clear(const TensorDesc& tensor, void* address, LaunchQueue& queue) const;
+  void sum_over_keys(const BackwardBuffers& buffers, const Findings& findings, const SlotArrays& slots,
+                     LaunchQueue& queue) const;
+
+  BackwardProblem problem_;
+  BackwardConfig config_;
+  SequenceBounds bounds_;
+  int cached_heads_;
+  i64 slots_;
+  WorkspaceLayout layout_;
+  Survey survey_;
+  Function clear_, start_, backward_, finish_;
+  std::optional<SinkGradient> sink_gradient_;
+  WorkspaceLayout::Part<float> row_terms_, plain_row_terms_, query_sums_;
+  WorkspaceLayout::Part<u32> turns_;
+};
+
+}  // namespace foveal::cuda
