@@ -5,6 +5,7 @@
 #include "cuda/ops/general_forward.hpp"
 #include "cuda/ops/hopper_forward.hpp"
 #include "cuda/ops/merge.hpp"
+#include "cuda/ops/sink_gradient.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -25,6 +26,7 @@ KernelList kernels() {
 std::vector<Program> all_programs() {
   std::vector<Program> all = GeneralForwardKernel::sample_programs(90);
   all.push_back(merge_program(90));
+  all.push_back(SinkGradient::program(90));
   for (const Precision precision : kFastestFirst) {
     std::ranges::move(HopperForwardKernel(precision).programs(), std::back_inserter(all));
   }
