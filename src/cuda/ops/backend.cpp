@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/ops/general_backward.hpp"
 #include "cuda/ops/general_forward.hpp"
 #include "cuda/ops/hopper_forward.hpp"
 #include "cuda/ops/merge.hpp"
@@ -25,6 +26,7 @@ KernelList kernels() {
 
 std::vector<Program> all_programs() {
   std::vector<Program> all = GeneralForwardKernel::sample_programs(90);
+  std::ranges::move(GeneralBackwardKernel::sample_programs(90), std::back_inserter(all));
   all.push_back(merge_program(90));
   all.push_back(SinkGradient::program(90));
   for (const Precision precision : kFastestFirst) {
@@ -37,6 +39,7 @@ std::vector<Program> all_programs() {
 
 BackwardKernelList backward_kernels() {
   BackwardKernelList list;
+  list.push_back(std::make_unique<GeneralBackwardKernel>());
   return list;
 }
 
