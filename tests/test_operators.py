@@ -308,3 +308,23 @@ def test_the_compilers_cuda_graphs_replay_on_new_values():
     for seed in range(4):
         inputs = small("cuda", seed=seed)
         assert_same(graph(*inputs).clone(), attend(*inputs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": None},
+        {"causal": 1},
+        {"return_lse": None},
+        {"mask": foveal.BlockMask(torch.ones(1, 1), (None, None))},
+        {"mask": foveal.BlockMask(torch.ones(1, 1), None)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_operators_refuse_what_an_eager_call_refuses(options):
+    def attend(q, k, v):
+        return foveal.attention(q, k, v, **options)
+
+    for call in (attend, make_fx(attend)):
+        with pytest.raises(foveal.InvalidArgumentError):
+            call(*small("cpu"))

@@ -31,7 +31,10 @@ def sample_calls():
     crowd = 70  # More blocks than multiprocessors.
     yield inputs(crowd), {"causal": "bottom_right", "return_lse": True}
     yield inputs(crowd, dim=72), {"mask": mask, "cu_seqlens": packed, "sinks": normal("cuda", 1)}
-    yield inputs(dim=64), {"cu_seqlens": (garbage, garbage), "key_lengths": garbage[1:]}
+    yield (
+        inputs(dim=64),
+        {"cu_seqlens": (garbage, garbage), "key_lengths": garbage[1:], "mask": mask},
+    )
     yield inputs(), {"bias": padded_bias[:, :KEYS], "mask": additive(mask), "softcap": 9.0}
     yield (
         inputs(dim=256, dtype=torch.float8_e4m3fn),

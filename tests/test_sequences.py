@@ -176,7 +176,7 @@ GARBAGE = [
 
 @pytest.mark.kernels(device="cuda")
 @pytest.mark.parametrize("line", ["full", "bottom_right", "window"])
-@pytest.mark.parametrize("name", ["key_lengths", "query offsets", "key offsets", "all"])
+@pytest.mark.parametrize("name", ["key_lengths", "query offsets", "key offsets", "all", "masked"])
 def test_garbage_lengths_touch_nothing_outside_the_tensors(kernel, name, line):
     """All round the tensors lies NaN: a stray read brings it in, and a stray write replaces it."""
     batch = 4 if name == "key_lengths" else 1
@@ -189,6 +189,7 @@ def test_garbage_lengths_touch_nothing_outside_the_tensors(kernel, name, line):
             "query offsets": {"cu_seqlens": (bad, sound)},
             "key offsets": {"cu_seqlens": (sound, bad)},
             "all": {"cu_seqlens": (bad, bad), "key_lengths": bad[1:]},
+            "masked": {"cu_seqlens": (sound, bad), "mask": random_mask("cuda", 300, 300)},
         }[name]
         out, buffer = framed(torch.zeros_like(inputs[0]))
         kernel(*inputs, out=out, return_lse=True, **options, **LINES[line])

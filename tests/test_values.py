@@ -189,3 +189,25 @@ def test_one_batch_item_never_affects_another(kernel):
         x[::2] = 100 * other[::2] + 50
     new_out, new_lse = kernel(*inputs, return_lse=True)
     assert_same((new_out[1], new_lse[1]), (out[1], lse[1]))
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_an_infinite_query_spoils_only_its_own_row(kernel, dim):
+    """A long call on NaN comes first, to fill whatever a kernel sets its sums aside in."""
+    kernel(*(x.fill_(math.nan) for x in kernel.inputs(64, 8300, batch=1, dim=dim)))
+    q, k, v = kernel.inputs(64, 300, batch=1, dim=dim)
+    q[:, :, 3, 0] = math.inf
+    spoiled = ~kernel(q, k, v).isfinite().all(-1)
+    assert_same(spoiled, q.isinf().any(-1))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("low", "high", "scale"), [(-8, 8, None), (-3, 3, 1.0), (-3.1, -3, 1.0)], ids=str
+)
+def test_scores_up_to_the_largest_float_give_an_average_of_values(kernel, low, high, scale, masked):
+    q, k, v = kernel.inputs(64, 300, batch=1, dim=64)
+    q.zero_()[..., 0] = 1e19
+    k.zero_()[..., 0] = 1e19 * torch.linspace(low, high, 300)
+    mask = torch.ones(300, dtype=torch.bool, device=q.device) if masked else None
+    assert ((kernel(q, k, v + 8, scale=scale, mask=mask) - 8).abs() < 6).all()

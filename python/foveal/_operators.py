@@ -29,6 +29,13 @@ _OPTIONS = """
 # Where these values go if they are strings. A schema has no unions, and Inductor has an argument of
 # its own called `kernel`.
 _STRINGS = {"causal": "causal_corner", "diagonal": "diagonal_corner", "kernel": "kernel_name"}
+# The schema would take None for a default, and a number for a bool.
+_PLAIN: dict[str, type | tuple[type, ...]] = {
+    "precision": str,
+    "causal": (bool, str),
+    "return_lse": bool,
+    "bias_before_scale": bool,
+}
 _PAIRS = {
     "window": ("window_left", "window_right"),
     "mask_block": ("mask_block_queries", "mask_block_keys"),
@@ -78,6 +85,8 @@ def prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Ten
 def _flatten(values: Values) -> Values:
     flat = {}
     for name, value in values.items():
+        if name in _PLAIN and not isinstance(value, _PLAIN[name]):
+            raise InvalidArgumentError(f"attention: {name} is {value}. Pass one of its values.")
         if value is None:
             continue
         if name in _STRINGS and isinstance(value, str):

@@ -130,6 +130,11 @@ def sort_arguments(
         elif name == "cu_seqlens":
             tensors["cu_seqlens_q"] = value
         elif name == "mask" and isinstance(value, BlockMask):
+            size = value.block_size
+            if not is_pair(size) or size[0] is None or size[1] is None:
+                raise InvalidArgumentError(
+                    f"attention: block_size is {size}. Pass (queries, keys)."
+                )
             tensors[name], values["mask_block"] = value.blocks, value.block_size
         elif name == "mask" and isinstance(value, PreparedMask):
             tensors[name], tensors["mask_summary"] = value._mask, value._summary

@@ -14,7 +14,7 @@ def prepare_mask(mask: Tensor | BlockMask | PreparedMask) -> PreparedMask:
     """A copy of the mask, with a record of the tiles of scores that it hides or leaves alone.
 
     Pass it as `mask=` to any call that the mask fits. The results are the same, bit for bit, and
-    the mask is not searched again. Later writes to the tensor do not reach it.
+    its tiles are not sorted again. Later writes to the tensor do not reach it.
 
     Args:
         mask: Anything that `attention` takes as `mask`. A `PreparedMask` is returned as it is.

@@ -19,8 +19,8 @@ Refusal why_too_large(const AttentionProblem& problem) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
   const SequenceBounds bounds = SequenceBounds::of(problem, 2 * kWarpgroupQueries);
   if (std::max({problem.query.heads() * bounds.most[kBlocks],
-                problem.key.heads() * bounds.most[kTiles], problem.key.heads() * bounds.entries}) >=
-      kMaxBlocks) {
+                problem.query.heads() * bounds.most[kTiles],
+                problem.key.heads() * bounds.entries}) >= kMaxBlocks) {
     return refuse("the call has 2^30 blocks of work or more; split the batch");
   }
   constexpr int64_t kMaxStrideBytes = int64_t{1} << 40;  // The copy engine's limit.

@@ -54,6 +54,8 @@ ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& co
                        .cap_log2 = static_cast<float>(cap_log2),
                        .inverse_cap_log2 = static_cast<float>(1 / cap_log2),
                        .cached_keys = cached_keys_of(problem, config, device)};
+  if (config.input == DType::bfloat16 && !config.int8_scores)
+    params.scale = params.scale.with_room();
   if (config.scouted()) {
     params.line = BlockLine(static_cast<int>(problem.query.heads() * bounds.most[kBlocks]),
                             config.consumers, kWarpgroupQueries, device.multiprocessors);

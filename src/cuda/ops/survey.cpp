@@ -10,6 +10,8 @@
 namespace foveal::cuda {
 namespace {
 
+constexpr i64 kSeenBlocks = 4096;  // About as many small ones as a GPU runs at once.
+
 bool varies_along(const std::optional<TensorDesc>& tensor, size_t axis) {
   return tensor && stride_bytes(*tensor, axis) != 0;
 }
@@ -88,7 +90,8 @@ Program program_of(const SeenConfig& config, int sm) {
           config.ragged, ", .mask_reading = Reading(", static_cast<int>(config.mask_reading),
           "), .bias_reading = Reading(", static_cast<int>(config.bias_reading),
           "), .mask = ", spelling_of(config.mask), ", .bias = ", spelling_of(config.bias), "};\n",
-          entry_point("find_seen", "SeenParams", "SeenSearch<kConfig>::run", "kSurveyThreads, 2")),
+          entry_point("find_seen", "SeenParams", "SeenSearch<kConfig>::run", "kSurveyThreads, 2"),
+          entry_point("join_seen", "SeenParams", "SeenSearch<kConfig>::join", "kSurveyThreads")),
       concat("sm_", sm)};
 }
 
@@ -128,11 +131,23 @@ Survey::Survey(const AttentionProblem& problem, int block_units, int workers,
   const auto& extras = problem.extras;
   const bool by_head = varies_along(extras.mask, 1) || varies_along(extras.bias, 1);
   findings_.seen.heads = by_head ? static_cast<int>(problem.key.heads()) : 1;
-  seen_blocks_ = static_cast<unsigned>(bounds.most[kTiles] * findings_.seen.heads);
-  seen_ = layout.reserve_for<KeyBits>(seen_blocks_);
+  group_size_ = by_head ? static_cast<int>(problem.query.heads() / problem.key.heads()) : 1;
+  seen_tiles_ = static_cast<int>(bounds.most[kTiles] * findings_.seen.heads);
+  seen_ = layout.reserve_for<KeyBits>(seen_tiles_);
+  seen_blocks_ = seen_tiles_;
+  const SeenConfig config = seen_config_of(problem);
+  if (config.mask_reading == Reading::every_row || config.bias_reading == Reading::every_row) {
+    // A key that no query sees takes every row to rule out.
+    const i64 columns = std::max<i64>(1, i64{seen_tiles_} * group_size_);
+    splits_ =
+        clamped(kSeenBlocks / columns, 1, ceil_div(static_cast<int>(problem.query.tokens()), 512));
+    seen_blocks_ *= group_size_ * splits_;
+    parts_ = layout.reserve_for<KeyBits>(seen_blocks_);
+    join_seen_.emplace(program_of(config, sm), "foveal_join_seen", device, kSurveyThreads);
+  }
   // Most blocks end after their first rows, so many blocks are better small.
   const bool many = seen_blocks_ > 2U * device_info(device).multiprocessors;
-  find_seen_.emplace(program_of(seen_config_of(problem), sm), "foveal_find_seen", device,
+  find_seen_.emplace(program_of(config, sm), "foveal_find_seen", device,
                      many ? kSurveyThreads / 4 : kSurveyThreads);
   if (!needs_summary(problem)) return;
   findings_.summary = summary_of(*extras.mask, problem.mask_block);
@@ -165,13 +180,14 @@ Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers&
     findings.summary.data = static_cast<u8*>(const_cast<void*>(buffers.extras.mask_summary));
   }
   findings.seen.bits = seen_.in(buffers.workspace);
-  const bool by_head = terms.mask.stride_bytes[1] != 0 || terms.bias.stride_bytes[1] != 0;
-  if (seen_blocks_ > 0) {
-    find_seen_->launch(seen_blocks_,
-                       SeenParams{findings.table, findings.seen, findings.tickets, findings.summary,
-                                  terms, by_head ? heads / findings.seen.heads : 1},
-                       queue);
-  }
+  if (seen_blocks_ == 0) return findings;
+  const SeenParams params{
+      findings.table, findings.seen, findings.tickets, findings.summary,
+      terms,          group_size_,   splits_,          parts_.in(buffers.workspace),
+      seen_tiles_};
+  find_seen_->launch(seen_blocks_, params, queue);
+  if (join_seen_)
+    join_seen_->launch(ceil_div(seen_tiles_, kSurveyThreads / KeyBits::kWords), params, queue);
   return findings;
 }
 

@@ -50,11 +50,12 @@ class Survey {
   Findings findings_{};  ///< Without addresses.
   Tiling tiling_{};
   int block_units_, workers_;
+  int group_size_ = 1, splits_ = 1, seen_tiles_ = 0;  ///< As in SeenParams.
   unsigned seen_blocks_ = 0;
-  std::optional<Function> list_, find_seen_;
+  std::optional<Function> list_, find_seen_, join_seen_;
   std::optional<MaskSummarizer> summarizer_;
   WorkspaceLayout::Part<TiledSequence> entries_;
-  WorkspaceLayout::Part<KeyBits> seen_;
+  WorkspaceLayout::Part<KeyBits> seen_, parts_;
   WorkspaceLayout::Part<u8> summary_;
   WorkspaceLayout::Part<Tickets> tickets_;
 };

@@ -23,6 +23,16 @@ struct ScoreScale {
     const float sign = factor < 0 ? -1.0F : factor > 0 ? 1.0F : 0.0F;
     return {factor, sign, larger(factor * sign * kLog2E, kSmallest)};  // Keeps a NaN.
   }
+
+  /// Moves a power of two into `sign`, so that no product of bfloat16 overflows before its score.
+  [[nodiscard]] FOVEAL_INLINE constexpr ScoreScale with_room() const {
+    ScoreScale moved = *this;
+    for (int halvings = 0; halvings < 60 && moved.log2 < 2; ++halvings) {
+      moved.sign /= 2;
+      moved.log2 *= 2;
+    }
+    return moved;
+  }
 };
 
 struct ForwardParams {

@@ -40,7 +40,7 @@ class Terms {
       // Unlike the softmax, a cap notices a shift.
       scores.raw[i] = Config.softcap && Config.int8_scores
                           ? fmaf(product, scale, shifts[row_of(i)] * kLog2E)
-                          : __fmul_rn(product, scale);
+                          : __fmul_rz(product, scale);
     }
     // Rounding towards zero cannot overflow, so a type's most negative value stays finite.
     const auto add = [&](int i, float term) {

@@ -34,7 +34,7 @@ class WideValues {
     Scores<float> scores = given.as_floats();
     float tops[2];
     FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) tops[row] = __fmul_rn(given.peak(row), scores.scale[row]);
+    for (int row = 0; row < 2; ++row) tops[row] = __fmul_rz(given.peak(row), scores.scale[row]);
     if (any_lane(overflows(0, tops[0]) | overflows(1, tops[1]) | is_huge(0) | is_huge(1))) {
       raise_bases(tops);
       if (any_lane(is_huge(0) | is_huge(1))) round_huge_rows(scores);
@@ -127,7 +127,8 @@ class WideValues {
     scale_rows<kOutputs>(output_, factors);
   }
 
-  /// Rounds the scores as their maximum was rounded, which a fused multiply-add would not.
+  /// Rounds the scores as their maximum was rounded, which a fused multiply-add would not: towards
+  /// zero, so that none overflows.
   FOVEAL_DEVICE void round_huge_rows(Scores<float>& scores) const {
     float factors[2];
     FOVEAL_UNROLL
@@ -135,7 +136,9 @@ class WideValues {
       factors[row] = is_huge(row) ? scores.scale[row] : 1;
       scores.scale[row] = is_huge(row) ? 1 : scores.scale[row];
     }
-    scale_rows<Scores<float>::kCount>(scores.raw, factors);
+    FOVEAL_UNROLL
+    for (int i = 0; i < scores.kCount; ++i)
+      scores.raw[i] = __fmul_rz(scores.raw[i], factors[row_of(i)]);
   }
 
   /// Moves the leading bits of the output to the shelf, without error. The tensor cores
@@ -160,7 +163,8 @@ class WideValues {
   }
 
   FOVEAL_DEVICE void withdraw() {
-    if (bank_factors_[0] + bank_factors_[1] == 0) return;
+    // An infinite score makes a factor NaN, whether or not anything is on the shelf.
+    if (!(bank_factors_[0] > 0 || bank_factors_[1] > 0)) return;
     const u32 thread = thread_index();
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 8; ++group) {

@@ -42,6 +42,7 @@ FOVEAL_DEVICE void encode_keys(const Span<Config>& span, const ChannelSummary* s
   for (const float mean : means) least_reach += Config.with_seen ? 0 * mean : 0;
 
   for (int tile = span.end_tile - 1; tile >= span.first_tile; --tile) {
+    if (span.is_dead(tile)) continue;
     typename Work::Token tokens[Work::kKeys];
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i)

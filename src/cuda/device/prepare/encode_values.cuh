@@ -94,6 +94,7 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
   float code_sums[Work::kChannels] = {};
 
   for (int tile = span.end_tile - 1; tile >= span.first_tile; --tile) {
+    if (span.is_dead(tile)) continue;
     typename Work::Token tokens[Work::kKeys];
     Vector<u32, 4> real_bytes{};  // Unseen keys get code 0.
     FOVEAL_UNROLL

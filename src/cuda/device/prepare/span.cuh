@@ -65,6 +65,11 @@ struct Span {
         bytes_of(Config.input) * first_channel);
   }
 
+  /// No kernel reads the codes of such a tile.
+  FOVEAL_DEVICE bool is_dead(int tile) const {
+    return Config.with_seen && !params.seen.bits[first_seen + tile].any();
+  }
+
   FOVEAL_DEVICE bool sees(int tile, int key) const {
     if constexpr (Config.with_seen) return params.seen.bits[first_seen + tile].has(key);
     return tile * kTileKeys + key < keys;

@@ -43,6 +43,7 @@ FOVEAL_DEVICE void summarize(const PrepareParams& params) {
   int keys = 0;
   ChannelRange<wide_type(Config.input), Work::kChannels> range;
   for (int tile = span.first_tile; tile < span.end_tile; ++tile) {
+    if (span.is_dead(tile)) continue;
     typename Work::Token tokens[Work::kKeys];
     FOVEAL_UNROLL
     for (int i = 0; i < Work::kKeys; ++i)

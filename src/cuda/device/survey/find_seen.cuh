@@ -1,5 +1,5 @@
-// Writes SeenKeys, a block to each tile. It stops once every key is seen, which usually takes the
-// first rows that it reads.
+// Writes SeenKeys, with one block or several to each tile. It stops once every key is seen, which
+// usually takes the first rows that it reads.
 #pragma once
 
 #include "cuda/device/base.cuh"
@@ -17,7 +17,9 @@ class SeenSearch {
     ptx::take_place_in_queue();
     __shared__ KeyBits found;
     if (blockIdx.x == 0 && threadIdx.x == 0) params.tickets->taken = 0;
-    const int head = blockIdx.x % params.seen.heads, number = blockIdx.x / params.seen.heads;
+    const int parts = kReadsRows ? params.group_size * params.splits : 1;
+    const int part = blockIdx.x % parts, place = blockIdx.x / parts;
+    const int head = place % params.seen.heads, number = place / params.seen.heads;
     const int entry = find_sequence<Config.ragged>(params.table, kTiles, number);
     if (entry == params.table.count) return;
     const TiledSequence sequence = params.table.at<Config.ragged>(entry);
@@ -26,11 +28,28 @@ class SeenSearch {
     if (threadIdx.x == 0) found = {};
     __syncthreads();
     SeenSearch search(params, sequence, tile, found);
-    for (int member = 0; member < params.group_size && search.any_wanted(KeyBits::kAll); ++member) {
-      search.look_through(head * params.group_size + member);
+    const int first_head = head * params.group_size;
+    if constexpr (kReadsRows) {
+      search.look_through(first_head + part / params.splits, part % params.splits, params.splits);
+    } else {
+      for (int i = 0; i < params.group_size && search.any_wanted(KeyBits::kAll); ++i)
+        search.look_through(first_head + i, 0, 1);
     }
     __syncthreads();
-    if (threadIdx.x == 0) params.seen.bits[params.seen.first(sequence, head) + tile] = found;
+    KeyBits* results = kReadsRows ? params.parts : params.seen.bits;
+    if (threadIdx.x == 0)
+      results[i64(params.seen.first(sequence, head) + tile) * parts + part] = found;
+  }
+
+  static FOVEAL_DEVICE void join(const SeenParams& params) {
+    ptx::take_place_in_queue();
+    const i64 tile = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / KeyBits::kWords;
+    if (tile >= params.tiles) return;
+    const int parts = params.group_size * params.splits;
+    u32 seen = 0;
+    for (int part = 0; part < parts; ++part)
+      seen |= params.parts[tile * parts + part].words[word()];
+    params.seen.bits[tile].words[word()] = seen;
   }
 
  private:
@@ -54,8 +73,9 @@ class SeenSearch {
 
   FOVEAL_DEVICE bool any_wanted(u32 keys) const { return __any_sync(kAllLanes, wanted_ & keys); }
 
-  FOVEAL_DEVICE void look_through(int head) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  FOVEAL_DEVICE void look_through(int head, int split, int splits) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 * splits + split,
+              warps = blockDim.x / 32 * splits;
     const u32 allowed = shown<Reading::one_row>(head, 0, wanted_);
     // The band shows each of its keys to some row.
     if constexpr (!kReadsRows && !kReadsBits) return share(allowed);

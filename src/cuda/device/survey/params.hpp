@@ -45,6 +45,11 @@ struct SeenParams {
   MaskSummary summary;  ///< May have no data.
   ScoreTerms terms;
   int group_size;  ///< Query heads to one of SeenKeys::heads.
+  /// Where elements must be read row by row, each head of a group has this many blocks to a tile.
+  /// They write `parts`, which a second launch joins.
+  int splits;
+  KeyBits* parts;
+  int tiles;  ///< Of SeenKeys::bits.
 };
 
 }  // namespace foveal::cuda
