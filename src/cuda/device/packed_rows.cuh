@@ -23,7 +23,8 @@ class PackedRows {
   /// The first `Channels` of a row, or zeros in their place. The whole warp calls this.
   template <int Channels>
   FOVEAL_DEVICE void write(int row, u8* token, bool exists, bool zeros) const {
-    // In 16 bits, neighbouring lanes trade halves. So a quad fills a 32-byte sector with each store.
+    // In 16 bits, neighbouring lanes trade halves. So a quad fills a 32-byte sector with each
+    // store.
     const u32 lane = lane_index();
     const bool odd = lane % 2 == 1;
     constexpr int kStores = ceil_div(Channels, kSingle ? 8 : 16);

@@ -35,7 +35,8 @@ bool sums_into(const std::optional<TensorDesc>& gradient, const AttentionProblem
 
 }  // namespace
 
-Refusal HopperBackwardKernel::why_not(const BackwardProblem& problem, const DeviceInfo& device) const {
+Refusal HopperBackwardKernel::why_not(const BackwardProblem& problem,
+                                      const DeviceInfo& device) const {
   const AttentionProblem& call = problem.forward;
   if (device.sm != kHopperSm) return refuse("needs sm_90, but the device is sm_", device.sm);
   if (auto reason = why_not_types(call)) return reason;

@@ -10,7 +10,8 @@ class HopperBackwardKernel final : public BackwardKernel {
  public:
   HopperBackwardKernel() : BackwardKernel("hopper_backward", DeviceKind::cuda) {}
 
-  [[nodiscard]] Refusal why_not(const BackwardProblem& problem, const DeviceInfo& device) const override;
+  [[nodiscard]] Refusal why_not(const BackwardProblem& problem,
+                                const DeviceInfo& device) const override;
   [[nodiscard]] std::unique_ptr<BackwardLauncher> prepare(const BackwardProblem& problem,
                                                           const DeviceInfo& device) const override;
 

@@ -39,17 +39,20 @@ Program program_of(const BackwardConfig& config) {
                  ", .packed = ", config.packed, ", .bias_gradient = ", config.bias_gradient,
                  ", .mask_gradient = ", config.mask_gradient,
                  ", .deterministic = ", config.deterministic, "};\n",
-                 entry_point("backward", "BackwardParams", "HopperBackward<kConfig>::run", "kBackwardThreads, 1"),
+                 entry_point("backward", "BackwardParams", "HopperBackward<kConfig>::run",
+                             "kBackwardThreads, 1"),
                  slot_entry("start_slot"), slot_entry("finish_slot"),
                  entry_point("clear", "ClearParams", "clear", "kClearThreads")),
           concat("sm_", kHopperSm, "a")};
 }
 
-/// Where a head's tiles differ in cost, enough heads run side by side for the last round to be short.
+/// Where a head's tiles differ in cost, enough heads run side by side for the last round to be
+/// short.
 int cached_heads_of(const AttentionProblem& call, const DeviceInfo& device) {
   if (!call.causal || call.window_left) return 1;
   const int tiles = std::max(1, ceil_div(typical_mask(call).keys, kTileKeys));
-  return static_cast<int>(std::min<int64_t>(ceil_div(4 * device.multiprocessors, tiles), call.key.heads()));
+  return static_cast<int>(
+      std::min<int64_t>(ceil_div(4 * device.multiprocessors, tiles), call.key.heads()));
 }
 
 }  // namespace
@@ -60,20 +63,26 @@ std::vector<Program> programs_of(const BackwardProblem& problem) {
   return programs;
 }
 
-HopperBackwardLauncher::HopperBackwardLauncher(const BackwardProblem& problem, const DeviceInfo& device)
+HopperBackwardLauncher::HopperBackwardLauncher(const BackwardProblem& problem,
+                                               const DeviceInfo& device)
     : problem_(problem),
       config_(backward_config_of(problem)),
       bounds_(SequenceBounds::of(problem.forward, config_.tile_queries())),
       cached_heads_(cached_heads_of(problem.forward, device)),
       slots_(problem.forward.query.heads() * bounds_.most[kBlocks]),
-      survey_(problem.forward, config_.tile_queries() / kWarpgroupQueries, device.multiprocessors, layout_),
+      survey_(problem.forward, config_.tile_queries() / kWarpgroupQueries, device.multiprocessors,
+              layout_),
       clear_(program_of(config_), "foveal_clear", device.device.index, kClearThreads),
-      start_(program_of(config_), "foveal_start_slot", device.device.index, kBackwardConsumerThreads),
-      backward_(program_of(config_), "foveal_backward", device.device.index, kBackwardThreads, config_.shared_bytes()),
-      finish_(program_of(config_), "foveal_finish_slot", device.device.index, kBackwardConsumerThreads),
+      start_(program_of(config_), "foveal_start_slot", device.device.index,
+             kBackwardConsumerThreads),
+      backward_(program_of(config_), "foveal_backward", device.device.index, kBackwardThreads,
+                config_.shared_bytes()),
+      finish_(program_of(config_), "foveal_finish_slot", device.device.index,
+              kBackwardConsumerThreads),
       row_terms_(layout_.reserve_for<float>(slots_ * 2 * config_.tile_queries())),
       query_sums_(layout_.reserve_for<float>(slots_ * kQueryTileElements)) {
-  if (problem.deterministic) turns_ = layout_.reserve_for<u32>(slots_ * (kBackwardConsumerThreads / 32) + 1);
+  if (problem.deterministic)
+    turns_ = layout_.reserve_for<u32>(slots_ * (kBackwardConsumerThreads / 32) + 1);
   if (problem.optional.sinks) {
     const TensorDesc& query = problem.forward.query;
     plain_row_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
@@ -81,12 +90,14 @@ HopperBackwardLauncher::HopperBackwardLauncher(const BackwardProblem& problem, c
   }
 }
 
-void HopperBackwardLauncher::clear(const TensorDesc& tensor, void* address, LaunchQueue& queue) const {
+void HopperBackwardLauncher::clear(const TensorDesc& tensor, void* address,
+                                   LaunchQueue& queue) const {
   const bool words = why_unaligned("", tensor).has_value() || tensor.dim() % 8 != 0;
   const auto row_chunks = static_cast<int>(tensor.dim() * size_of(tensor.dtype) / (words ? 4 : 16));
   const i64 chunks = tensor.batch() * tensor.heads() * tensor.tokens() * row_chunks;
   clear_.launch(static_cast<unsigned>(std::min<i64>(ceil_div<i64>(chunks, kClearThreads), 1 << 16)),
-                ClearParams{at_address(view_of(tensor), address), static_cast<int>(tensor.tokens()), row_chunks, words, chunks},
+                ClearParams{at_address(view_of(tensor), address), static_cast<int>(tensor.tokens()),
+                            row_chunks, words, chunks},
                 queue);
 }
 
@@ -105,7 +116,8 @@ void HopperBackwardLauncher::sum_over_keys(const BackwardBuffers& buffers, const
           .query_map = encode_map(call.query, given.query, queries, config_.tile_queries()),
           .key_map = encode_map(call.key, given.key, bounds_.end_key, kTileKeys),
           .value_map = encode_map(call.value, given.value, bounds_.end_key, kTileKeys),
-          .output_gradient_map = encode_map(problem_.output_gradient, buffers.output_gradient, queries, config_.tile_queries()),
+          .output_gradient_map = encode_map(problem_.output_gradient, buffers.output_gradient,
+                                            queries, config_.tile_queries()),
           .table = findings.table,
           .seen = findings.seen,
           .summary = findings.summary,
@@ -143,12 +155,14 @@ void HopperBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) c
   const auto& lse_gradient = problem_.optional.lse;
   const SlotParams params{
       .table = findings.table,
-      .slots = {row_terms_.in(buffers.workspace), query_sums_.in(buffers.workspace), turns_.in(buffers.workspace), slots_},
+      .slots = {row_terms_.in(buffers.workspace), query_sums_.in(buffers.workspace),
+                turns_.in(buffers.workspace), slots_},
       .output = at_address(view_of(call.output), buffers.forward.output),
       .output_gradient = at_address(view_of(problem_.output_gradient), buffers.output_gradient),
       .query_gradient = at_address(view_of(problem_.query_gradient), buffers.query_gradient),
       .lse = buffers.forward.lse,
-      .lse_gradient = lse_gradient ? element_view(*lse_gradient, buffers.optional.lse) : ElementView{},
+      .lse_gradient =
+          lse_gradient ? element_view(*lse_gradient, buffers.optional.lse) : ElementView{},
       .plain_row_terms = sink_gradient_ ? plain_row_terms_.in(buffers.workspace) : nullptr,
       .queries = static_cast<int>(call.query.tokens()),
       .scale = static_cast<float>(scale_of(call))};

@@ -22,8 +22,8 @@ class HopperBackwardLauncher final : public BackwardLauncher {
 
  private:
   void clear(const TensorDesc& tensor, void* address, LaunchQueue& queue) const;
-  void sum_over_keys(const BackwardBuffers& buffers, const Findings& findings, const SlotArrays& slots,
-                     LaunchQueue& queue) const;
+  void sum_over_keys(const BackwardBuffers& buffers, const Findings& findings,
+                     const SlotArrays& slots, LaunchQueue& queue) const;
 
   BackwardProblem problem_;
   BackwardConfig config_;

@@ -40,7 +40,8 @@ void stage_a_term(ForwardConfig& config, const AttentionProblem& problem) {
 }
 
 int consumers_of(const ForwardConfig& config, const AttentionProblem& problem) {
-  if (config.tile_dim() > 128 || config.with_terms() || (config.dropout && config.fp8_values)) return 2;
+  if (config.tile_dim() > 128 || config.with_terms() || (config.dropout && config.fp8_values))
+    return 2;
   // A job that spans two rows of a block mask loads the tiles of both, for part of its consumers.
   const int64_t rows = config.mask_rows ? problem.mask_block[0] : 1;
   return rows % (2 * kWarpgroupQueries) == 0 && rows % (3 * kWarpgroupQueries) != 0 ? 2 : 3;
@@ -56,8 +57,7 @@ void divide_shared_memory(ForwardConfig& config) {
 }
 
 std::string term_spelling(const TermConfig& term) {
-  return concat("{TermLayout(", static_cast<int>(term.layout), "), ", spelling_of(term.dtype),
-                "}");
+  return concat("{TermLayout(", static_cast<int>(term.layout), "), ", spelling_of(term.dtype), "}");
 }
 
 }  // namespace
@@ -74,7 +74,8 @@ ForwardConfig features_of(const AttentionProblem& problem) {
       .with_seen = bounds.with_seen,
       .alibi = problem.extras.alibi_slopes.has_value(),
       .softcap = problem.softcap.has_value(),
-      .sinks = problem.extras.sinks.has_value(), .dropout = problem.dropout > 0};
+      .sinks = problem.extras.sinks.has_value(),
+      .dropout = problem.dropout > 0};
   if (bounds.with_seen) {
     config.mask_rows = has_mask_rows(problem);
     config.mask = term_of(problem.extras.mask, problem.mask_block[1]);
@@ -136,7 +137,8 @@ std::string spelling_of(const ForwardConfig& config) {
 Program program_of(const ForwardConfig& config) {
   return {concat("#include \"cuda/device/hopper/forward.cuh\"\n"
                  "using namespace foveal::cuda;\n"
-                 "constexpr ForwardConfig kConfig", spelling_of(config), ";\n",
+                 "constexpr ForwardConfig kConfig",
+                 spelling_of(config), ";\n",
                  entry_point("forward", "ForwardParams", "HopperForward<kConfig>::run",
                              concat(config.threads(), ", 1"))),
           concat("sm_", kHopperSm, "a")};

@@ -33,7 +33,9 @@ ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& co
                        .group_size = Divisor(group_size),
                        .scale = ScoreScale::of(static_cast<float>(scale_of(problem))),
                        .cap = softcap_of(problem),
-.cached_keys = cached_keys_of(problem, config, device)};
+                       .cached_keys = cached_keys_of(problem, config, device)};
+  if (config.input == DType::bfloat16 && !config.int8_scores)
+    params.scale = params.scale.with_room();
   if (config.scouted()) {
     params.line = BlockLine(static_cast<int>(problem.query.heads() * bounds.most[kBlocks]),
                             config.consumers, kWarpgroupQueries, device.multiprocessors);

@@ -12,8 +12,8 @@ Refusal why_too_large(const AttentionProblem& problem, int block_queries) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
   const SequenceBounds bounds = SequenceBounds::of(problem, block_queries);
   if (std::max({problem.query.heads() * bounds.most[kBlocks],
-                problem.key.heads() * bounds.most[kTiles], problem.key.heads() * bounds.entries}) >=
-      kMaxBlocks) {
+                problem.query.heads() * bounds.most[kTiles],
+                problem.key.heads() * bounds.entries}) >= kMaxBlocks) {
     return refuse("the call has 2^30 blocks of work or more; split the batch");
   }
   return why_uncopyable({&problem.key, &problem.value});
@@ -32,8 +32,8 @@ Refusal why_uncopyable(std::initializer_list<const TensorDesc*> tensors) {
 }
 
 TensorMap encode_map(const TensorDesc& tensor, const void* address, int tokens, int box_tokens) {
-  const auto sizes = std::to_array<uint64_t>(
-      {uint64_t(tensor.dim()), uint64_t(tokens), uint64_t(tensor.heads()), uint64_t(tensor.batch())});
+  const auto sizes = std::to_array<uint64_t>({uint64_t(tensor.dim()), uint64_t(tokens),
+                                              uint64_t(tensor.heads()), uint64_t(tensor.batch())});
   const auto strides =
       std::to_array<uint64_t>({uint64_t(stride_bytes(tensor, 2)), uint64_t(stride_bytes(tensor, 1)),
                                uint64_t(stride_bytes(tensor, 0))});

@@ -11,7 +11,8 @@ namespace foveal::cuda {
 [[nodiscard]] Refusal why_uncopyable(std::initializer_list<const TensorDesc*> tensors);
 
 /// Of a 16-bit tensor's first `tokens`; the copy engine reads none after them. A box is one panel.
-[[nodiscard]] TensorMap encode_map(const TensorDesc& tensor, const void* address, int tokens, int box_tokens);
+[[nodiscard]] TensorMap encode_map(const TensorDesc& tensor, const void* address, int tokens,
+                                   int box_tokens);
 
 [[nodiscard]] Softcap softcap_of(const AttentionProblem& problem);
 

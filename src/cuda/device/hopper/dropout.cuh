@@ -9,7 +9,8 @@ namespace foveal::cuda {
 /// Calls keep(row, group, pair_bits) for each group of eight keys of a tile, whose first key is the
 /// first of a run. `pair_bits` has 16 ones for each of the thread's two keys that is kept.
 template <ForwardConfig Config, class Keep>
-FOVEAL_DEVICE void for_each_kept(const ForwardParams& params, Rows<Config> rows, int tile, Keep keep) {
+FOVEAL_DEVICE void for_each_kept(const ForwardParams& params, Rows<Config> rows, int tile,
+                                 Keep keep) {
   const DropoutGenerator generator = params.dropout.generator();
   const int first_draw =
       DropoutGenerator::draw_of(rows.job.first_key() + tile * kTileKeys + first_column());

@@ -74,7 +74,8 @@ class HopperForward {
       ValueProduct::load_values(shared.pv, stage, params, job, tile, barrier);
     }
     FOVEAL_DEVICE void keep_values(int stage, const KeyBits& keys) const {
-      if constexpr (!Config.fp8_values) keep_tokens<kTileKeys>(shared.pv.values[stage], [&](int key) { return keys.has(key); });
+      if constexpr (!Config.fp8_values)
+        keep_tokens<kTileKeys>(shared.pv.values[stage], [&](int key) { return keys.has(key); });
     }
   };
 

@@ -46,7 +46,8 @@ class RowOutput {
     for (int row = 0; row < 2; ++row) {
       const int query = rows_.query(row);
       const bool exists = query < rows_.end_query();
-      packed_.template write<Config.value_dim>(row, head + query * params.output.token_stride_bytes, exists, blind_[row]);
+      packed_.template write<Config.value_dim>(row, head + query * params.output.token_stride_bytes,
+                                               exists, blind_[row]);
       if (params.lse && exists && lane_index() % 4 == 0)
         params.lse[i64(rows_.head()) * params.queries + query] = lses_[row];
     }

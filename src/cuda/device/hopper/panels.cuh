@@ -10,8 +10,8 @@ namespace foveal::cuda {
 
 inline constexpr int kPanelBytes = kTileKeys * kPanelRowBytes;
 
-/// `index`, since no stage is that high. Otherwise the compiler keeps each descriptor of a fixed operand in
-/// registers through the whole loop.
+/// `index`, since no stage is that high. Otherwise the compiler keeps each descriptor of a fixed
+/// operand in registers through the whole loop.
 FOVEAL_DEVICE int unhoisted(int index, u32 stage) { return index + stage / 16; }
 
 struct TokenPlace {
@@ -26,7 +26,8 @@ FOVEAL_DEVICE TokenPlace place_of(const ForwardParams& params, const Job& job, i
 
 /// Tokens and channels past the tensor's end arrive as zeros.
 template <int Tokens, int Bytes>
-FOVEAL_DEVICE void copy_panels(u8 (&tile)[Bytes], const TensorMap& map, TokenPlace first, u32 barrier) {
+FOVEAL_DEVICE void copy_panels(u8 (&tile)[Bytes], const TensorMap& map, TokenPlace first,
+                               u32 barrier) {
   FOVEAL_UNROLL
   for (int panel = 0; panel < Bytes / Tokens / kPanelRowBytes; ++panel) {
     ptx::copy_box(ptx::shared_address(tile + panel * Tokens * kPanelRowBytes), &map,

@@ -21,7 +21,8 @@ class WideScores {
 
   static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
                                       const Job<Config>& job, int tile, u32 barrier) {
-    copy_panels<kTileKeys>(shared.keys[stage], params.key_map, place_of(params, job, tile), barrier);
+    copy_panels<kTileKeys>(shared.keys[stage], params.key_map, place_of(params, job, tile),
+                           barrier);
   }
 
   FOVEAL_DEVICE WideScores(Shared& shared, int consumer, const ForwardParams& params,

@@ -119,7 +119,8 @@ class HopperBackward {
           [&](u32 barrier) {
             const TokenPlace place{job.batch, tile.head, job.first_query_of(tile)};
             copy_panels<kQueries>(shared.queries[stage], params.query_map, place, barrier);
-            copy_panels<kQueries>(shared.output_gradients[stage], params.output_gradient_map, place, barrier);
+            copy_panels<kQueries>(shared.output_gradients[stage], params.output_gradient_map, place,
+                                  barrier);
             ptx::copy_bytes(ptx::shared_address(shared.row_terms[stage]),
                             params.slots.row_terms + i64(job.slot_of(tile)) * (2 * kQueries),
                             kRowTermBytes, barrier);
@@ -206,7 +207,8 @@ class HopperBackward {
 
   /// This consumer's keys by the tile's queries.
   template <int Dim>
-  FOVEAL_DEVICE void multiply_channels(float (&result)[Gradient::kCount], const u8 (*keys)[kKeyBytes],
+  FOVEAL_DEVICE void multiply_channels(float (&result)[Gradient::kCount],
+                                       const u8 (*keys)[kKeyBytes],
                                        const u8 (*queries)[kQueryBytes], u32 stage) const {
     const auto left = ptx::Descriptor::of<kPanelRowBytes>(keys, unhoisted(0, stage)) +
                       consumer_ * kWarpgroupQueries * kPanelRowBytes;
@@ -225,17 +227,20 @@ class HopperBackward {
     const auto right = ptx::Descriptor::of<kPanelRowBytes>(tiles, stage, kQueryPanelBytes);
     FOVEAL_UNROLL
     for (int query = 0; query < kQueries; query += 16)
-      ptx::wgmma_transposed<kElement, Count>(sums, left + query / 4, right + query * kPanelRowBytes);
+      ptx::wgmma_transposed<kElement, Count>(sums, left + query / 4,
+                                             right + query * kPanelRowBytes);
   }
 
   /// The consumers divide dQ by channels, or by queries if the head is narrow.
   FOVEAL_DEVICE void multiply_for_queries(float (&sums)[32]) const {
     const int panel = consumer_ * kPanelBytes;
     const u32 buffer = scores_.stage();
-    const auto left = ptx::Descriptor::of<kPanelRowBytes>(shared_.score_gradients, buffer, kPanelBytes) +
-                      (kQueries == 64 ? 0 : panel);
-    const auto right = ptx::Descriptor::of<kPanelRowBytes>(shared_.keys, unhoisted(0, buffer), kPanelBytes) +
-                       (kQueries == 64 ? panel : 0);
+    const auto left =
+        ptx::Descriptor::of<kPanelRowBytes>(shared_.score_gradients, buffer, kPanelBytes) +
+        (kQueries == 64 ? 0 : panel);
+    const auto right =
+        ptx::Descriptor::of<kPanelRowBytes>(shared_.keys, unhoisted(0, buffer), kPanelBytes) +
+        (kQueries == 64 ? panel : 0);
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 16) {
       ptx::wgmma_both_transposed<kElement>(sums, left + key * kPanelRowBytes,
@@ -244,7 +249,8 @@ class HopperBackward {
   }
 
   FOVEAL_DEVICE void await_scores() const {
-    ptx::barrier_wait(ptx::shared_address(shared_.scores_ready + scores_.stage()), scores_.lap_parity());
+    ptx::barrier_wait(ptx::shared_address(shared_.scores_ready + scores_.stage()),
+                      scores_.lap_parity());
   }
 
   FOVEAL_DEVICE void share_scores(const u32 (&pairs)[Gradient::kCount / 2], u32 buffer) const {
@@ -263,10 +269,12 @@ class HopperBackward {
     ptx::pin(sums);
     const bool wanted = pending_slot_ >= 0;
     Vector<float, 4>* totals = query_sums_of(params_.slots, pending_slot_);
-    u32* turn = params_.slots.turns + i64(pending_slot_) * (kBackwardConsumerThreads / 32) + thread_index() / 32;
+    u32* turn = params_.slots.turns + i64(pending_slot_) * (kBackwardConsumerThreads / 32) +
+                thread_index() / 32;
     if constexpr (Config.deterministic) ptx::await_value(turn, pending_turn_, wanted);
     FOVEAL_UNROLL
-    for (int run = 0; run < 8; ++run) ptx::add_to(totals + run * kWarpgroupThreads, sums + 4 * run, wanted);
+    for (int run = 0; run < 8; ++run)
+      ptx::add_to(totals + run * kWarpgroupThreads, sums + 4 * run, wanted);
     if constexpr (Config.deterministic) {
       __syncwarp();
       ptx::publish(turn, pending_turn_ + 1, wanted && lane_index() == 0);

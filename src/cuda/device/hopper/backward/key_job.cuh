@@ -23,9 +23,9 @@ struct KeyJob {
   i64 level_key;
   int sequence, batch, key_head;
   int tile;
-  int first_key;     ///< Of the tile, in the tensor.
-  int foreign_keys;  ///< At its start.
-  int first_query;   ///< Of the sequence.
+  int first_key;             ///< Of the tile, in the tensor.
+  int foreign_keys;          ///< At its start.
+  int first_query;           ///< Of the sequence.
   int first_tile, end_tile;  ///< Of queries.
   int first_slot, head_slots;
   bool exists;  ///< The host launches as many blocks as ragged sequences could need.
@@ -38,8 +38,9 @@ struct KeyJob {
     exists = entry < params.table.count;
     if (!exists) return;
     const TiledSequence& whole = params.table.at<Config.call.ragged>(entry);
-    const auto [own_head, from_end] = longest_first(place - whole.before[kTiles] * key_heads,
-                                                    key_heads, whole.sizes[kTiles], params.cached_heads);
+    const auto [own_head, from_end] =
+        longest_first(place - whole.before[kTiles] * key_heads, key_heads, whole.sizes[kTiles],
+                      params.cached_heads);
     tile = whole.sizes[kTiles] - 1 - from_end;
     band = whole.band.from_key(tile * kTileKeys);
     level_key = whole.level_key - tile * kTileKeys;
@@ -69,13 +70,15 @@ struct KeyJob {
 
   /// How many earlier tiles of keys visit this tile of queries.
   FOVEAL_DEVICE u32 turn_at(QueryTile of) const {
-    return tile - int(max(i64(0), i64(first_query_of(of)) + band.floor + tile * kTileKeys) / kTileKeys);
+    return tile -
+           int(max(i64(0), i64(first_query_of(of)) + band.floor + tile * kTileKeys) / kTileKeys);
   }
 
   /// Whether the band or a bit hides some score.
   FOVEAL_DEVICE bool cuts(QueryTile of) const {
     const int first = first_query_of(of);
-    return !seen.all() || first + band.diagonal < kTileKeys - 1 || first + kQueries - 1 + band.floor > 0 ||
+    return !seen.all() || first + band.diagonal < kTileKeys - 1 ||
+           first + kQueries - 1 + band.floor > 0 ||
            (Config.call.mask_rows && (of.cover & TileCover::kAlters) != 0);
   }
 
@@ -86,7 +89,8 @@ struct KeyJob {
   FOVEAL_DEVICE void for_each_tile(const BackwardParams& params, Visit visit) const {
     constexpr bool kCovered = Config.call.mask_rows || Config.call.mask.present();
 #pragma unroll 1
-    for (int head = key_head * params.group_size; head < (key_head + 1) * params.group_size; ++head) {
+    for (int head = key_head * params.group_size; head < (key_head + 1) * params.group_size;
+         ++head) {
       u32 covers = 0;
 #pragma unroll 1
       for (int index = end_tile - 1; index >= first_tile; --index) {

@@ -34,7 +34,7 @@ struct BackwardConfig {
 
 /// A *slot* is a tile of queries of one head, numbered as the SequenceTable's blocks are.
 struct SlotArrays {
-  float* row_terms;  ///< [slot][the log-sum-exp in units of log2, then the row term][query]
+  float* row_terms;   ///< [slot][the log-sum-exp in units of log2, then the row term][query]
   float* query_sums;  ///< dQ without its scale: [slot][consumer][8][thread][4], as fragments.
   u32* turns;  ///< If deterministic: [slot][warp], the tiles of keys added so far; then a ticket.
   i64 count;

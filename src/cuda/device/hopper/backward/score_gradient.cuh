@@ -10,7 +10,9 @@
 namespace foveal::cuda {
 
 /// Within the tile of keys.
-FOVEAL_DEVICE int key_of_row(int row) { return thread_index() / 32 * 16 + lane_index() / 4 + 8 * row; }
+FOVEAL_DEVICE int key_of_row(int row) {
+  return thread_index() / 32 * 16 + lane_index() / 4 + 8 * row;
+}
 
 template <BackwardConfig Config>
 class ScoreGradient {
@@ -26,7 +28,10 @@ class ScoreGradient {
   /// `row_terms` are as in SlotArrays. This work needs no product, so it hides behind them.
   FOVEAL_DEVICE ScoreGradient(const BackwardParams& params, const KeyJob<Config>& job,
                               QueryTile tile, const float* row_terms)
-      : params_(params), job_(job), tile_(tile), row_terms_(row_terms + first_column()),
+      : params_(params),
+        job_(job),
+        tile_(tile),
+        row_terms_(row_terms + first_column()),
         cut_(job.cuts(tile)) {
     if (cut_) find_visible();
     if constexpr (kCall.dropout) find_kept();
@@ -45,7 +50,8 @@ class ScoreGradient {
   }
 
   /// `changes` are dO·V.
-  FOVEAL_DEVICE Operands finish(const float (&products)[kCount], const float (&changes)[kCount]) const {
+  FOVEAL_DEVICE Operands finish(const float (&products)[kCount],
+                                const float (&changes)[kCount]) const {
     const float slope_log2 =
         kCall.alibi ? kLog2E * params_.terms.alibi_slopes.of_head(job_.sequence, tile_.head, 0) : 0;
     Operands operands;
@@ -102,8 +108,9 @@ class ScoreGradient {
       if ((tile_.cover & TileCover::kAlters) == 0) return;
       const MaskSummary& summary = params_.summary;
       const int key = key_of_row(0);
-      const u32* words = summary.bits(summary.slice(job_.batch, tile_.head), 0, job_.first_key / kTileKeys).words +
-                         KeyBits::word_of(key);
+      const u32* words =
+          summary.bits(summary.slice(job_.batch, tile_.head), 0, job_.first_key / kTileKeys).words +
+          KeyBits::word_of(key);
       u32 shown[2] = {};
 #pragma unroll 8
       for (int bit = 0; bit < kCount / 2; ++bit) {
@@ -143,7 +150,7 @@ class ScoreGradient {
     const int query = min(column, job_.band.queries - 1), own_key = key_of_row(row_of(i));
     const int key = min(job_.first_key + own_key, params_.keys - 1);
     bool visible = column == query && has(visible_, i);
-    float score = __fmul_rn(product, params_.scale_log2), bias = 0, steepness = 1;
+    float score = __fmul_rz(product, params_.scale_log2), bias = 0, steepness = 1;
     if constexpr (kCall.bias.present())
       bias = load_number<kCall.bias.dtype>(terms.bias.at(job_.batch, tile_.head, query, key));
     if constexpr (kCall.early_bias) {

@@ -49,7 +49,8 @@ FOVEAL_DEVICE void start_slot(const SlotParams& params) {
   if (Config.deterministic && threadIdx.x < kWarps)
     params.slots.turns[slot.number * kWarps + threadIdx.x] = 0;
 
-  constexpr int kLanes = Config.call.tile_dim() / 8, kRowsAtOnce = kBackwardConsumerThreads / kLanes;
+  constexpr int kLanes = Config.call.tile_dim() / 8,
+                kRowsAtOnce = kBackwardConsumerThreads / kLanes;
   constexpr int kPasses = Config.tile_queries() / kRowsAtOnce;
   const int channel = threadIdx.x % kLanes * 8, first_row = threadIdx.x / kLanes;
   Channels<Config.call.input, 8> outputs[kPasses] = {}, gradients[kPasses] = {};
@@ -120,7 +121,8 @@ FOVEAL_DEVICE void finish_slot(const SlotParams& params) {
     u8* token = gradient.head_start(slot.head) + query * gradient.token_stride_bytes;
     const bool exists = query < slot.end_query;
     if (second && kSideBySide) {
-      rows.template write<larger(kDim - 64, 0)>(row, token + 64 * bytes_of(Config.gradient), exists, false);
+      rows.template write<larger(kDim - 64, 0)>(row, token + 64 * bytes_of(Config.gradient), exists,
+                                                false);
     } else {
       rows.template write<smaller(kDim, 64)>(row, token, exists, false);
     }
