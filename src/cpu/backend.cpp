@@ -6,6 +6,7 @@
 #include "core/environment.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
+#include "cpu/backward_launcher.hpp"
 #include "cpu/launcher.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/routines.hpp"
@@ -41,6 +42,26 @@ CpuIsa isa_cap() {
        join(names), ", or unset it to use the best that the processor has.");
 }
 
+Refusal why_not_on(CpuIsa isa, const AttentionProblem& problem, const DeviceInfo& device) {
+  if (routines_of(isa) == nullptr) {
+    return refuse("is not in this build, whose compiler or target has no ", name_of(isa));
+  }
+  if (device.isa < isa) {
+    return refuse("needs ",
+                  isa == CpuIsa::avx2 ? "AVX2 with FMA and F16C" : "AVX-512 with VNNI and BF16",
+                  ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));
+  }
+  if (const int64_t dim = std::max(problem.query.dim(), problem.value.dim()); dim > kMaxHeadDim) {
+    return refuse("the head dim is ", dim, ", above its limit of ", kMaxHeadDim);
+  }
+  return std::nullopt;
+}
+
+bool runs_in_bfloat16(const RoutineSet& set, const AttentionProblem& problem) {
+  return problem.query.dtype == DType::bfloat16 && set.exact_bfloat16 != nullptr &&
+         processor().gains_from_bfloat16;
+}
+
 class CpuKernel final : public Kernel {
  public:
   CpuKernel(CpuIsa isa, Precision precision)
@@ -50,18 +71,7 @@ class CpuKernel final : public Kernel {
 
   [[nodiscard]] Refusal why_not(const AttentionProblem& problem,
                                 const DeviceInfo& device) const override {
-    if (routines_of(isa_) == nullptr) {
-      return refuse("is not in this build, whose compiler or target has no ", name_of(isa_));
-    }
-    if (device.isa < isa_) {
-      return refuse("needs ",
-                    isa_ == CpuIsa::avx2 ? "AVX2 with FMA and F16C" : "AVX-512 with VNNI and BF16",
-                    ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));
-    }
-    if (const int64_t dim = std::max(problem.query.dim(), problem.value.dim()); dim > kMaxHeadDim) {
-      return refuse("the head dim is ", dim, ", above its limit of ", kMaxHeadDim);
-    }
-    return std::nullopt;
+    return why_not_on(isa_, problem, device);
   }
 
   [[nodiscard]] Refusal why_slower(const AttentionProblem& problem,
@@ -89,9 +99,31 @@ class CpuKernel final : public Kernel {
     const RoutineSet& set = *routines_of(isa_);
     if (precision() == Precision::fast) return make_launcher(problem, *set.fast);
     if (precision() == Precision::balanced) return make_launcher(problem, *set.balanced);
-    const bool in_bfloat16 = problem.query.dtype == DType::bfloat16 &&
-                             set.exact_bfloat16 != nullptr && processor().gains_from_bfloat16;
-    return make_launcher(problem, in_bfloat16 ? *set.exact_bfloat16 : *set.exact);
+    return make_launcher(problem,
+                         runs_in_bfloat16(set, problem) ? *set.exact_bfloat16 : *set.exact);
+  }
+
+ private:
+  CpuIsa isa_;
+};
+
+class CpuBackwardKernel final : public BackwardKernel {
+ public:
+  explicit CpuBackwardKernel(CpuIsa isa)
+      : BackwardKernel(concat("cpu_", name_of(isa), "_backward"), DeviceKind::cpu), isa_(isa) {}
+
+  [[nodiscard]] Refusal why_not(const BackwardProblem& problem,
+                                const DeviceInfo& device) const override {
+    return why_not_on(isa_, problem.forward, device);
+  }
+
+  [[nodiscard]] std::unique_ptr<BackwardLauncher> prepare(
+      const BackwardProblem& problem, const DeviceInfo& /*device*/) const override {
+    const RoutineSet& set = *routines_of(isa_);
+    // Rounding the output's gradient would part dO · V from dO · O, which it nearly cancels.
+    const bool in_bfloat16 =
+        runs_in_bfloat16(set, problem.forward) && problem.output_gradient.dtype == DType::bfloat16;
+    return make_backward_launcher(problem, in_bfloat16 ? *set.backward_bfloat16 : *set.backward);
   }
 
  private:
@@ -132,6 +164,9 @@ KernelList kernels() {
 
 BackwardKernelList backward_kernels() {
   BackwardKernelList list;
+  for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
+    list.push_back(std::make_unique<CpuBackwardKernel>(isa));
+  }
   return list;
 }
 

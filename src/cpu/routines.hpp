@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "common/dropout.hpp"
 #include "common/mask_summary.hpp"
 #include "common/score_terms.hpp"
 #include "common/sequences.hpp"
@@ -16,6 +17,19 @@ struct ByteStrides {
   i64 batch, head, token, element;
 };
 
+/// What the backward pass adds to a call.
+struct Gradients {
+  DType dtype;  ///< Of the inputs' gradients.
+  ByteStrides query_strides, key_strides, value_strides, output_strides;
+  std::byte* query;
+  std::byte* key;
+  std::byte* value;
+  const std::byte* output;
+  const float* lse;        ///< Null if there is none.
+  ElementView mask, bias;  ///< Added to, if they are wanted.
+  float* row_terms;        ///< Written like the log-sum-exp, unless null.
+};
+
 /// One attention call. The addresses are null while it is being planned.
 struct Call {
   DType dtype, output_dtype;
@@ -25,6 +39,7 @@ struct Call {
   int queries;   ///< Of the tensor.
   double scale;
   ScoreTerms terms;
+  Dropout dropout;
   MaskSummary mask_summary;  ///< Without an address if the caller gave none.
   ByteStrides query_strides, key_strides, value_strides, output_strides;
   const std::byte* query;
@@ -32,6 +47,7 @@ struct Call {
   const std::byte* value;
   std::byte* output;
   float* lse;
+  Gradients gradients;
 };
 
 /// One K/V head of one sequence.
@@ -70,11 +86,25 @@ struct Routines {
   void (*attend)(const HeadTask&, i64 first_panel, int panels);
 };
 
+class Turn;
+
+/// The stages of a backward kernel, in order. A block has kMaxBlockPanels panels, or the last ones.
+struct BackwardRoutines {
+  Geometry (*geometry)(const Call&, const Head&);
+  void (*pack)(const HeadTask&, int tile);
+  /// Writes the block's gradients of Q, and in its turn adds to all others.
+  void (*differentiate)(const HeadTask&, i64 block, Turn&);
+  /// Writes the tile's gradients of K and V.
+  void (*finish)(const HeadTask&, int tile);
+};
+
 struct RoutineSet {
   const Routines* fast;
   const Routines* balanced;
   const Routines* exact;
   const Routines* exact_bfloat16;  ///< With BF16 dot products; null if there are none.
+  const BackwardRoutines* backward;
+  const BackwardRoutines* backward_bfloat16;
 };
 
 namespace portable {

@@ -84,6 +84,23 @@ FOVEAL_INLINE void store_float16(void* to, Floats x) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FOVEAL_INLINE Words splat_word(u32 x) { return Words{} + x; }
+FOVEAL_INLINE Words load_words(const u32* from) {
+  return as<Words>(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+FOVEAL_INLINE void multiply_wide(Words x, u32 factor, Words& high, Words& low) {
+  const auto factors = as<__m256i>(splat_word(factor));
+  const __m256i even = _mm256_mul_epu32(as<__m256i>(x), factors);
+  const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(as<__m256i>(x), 32), factors);
+  high = as<Words>(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA));
+  low = as<Words>(_mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xAA));
+}
+
+FOVEAL_INLINE Floats half_of(Words x, int half) {
+  return _mm256_cvtepi32_ps(as<__m256i>(half == 0 ? x & 0xFFFF : x >> 16));
+}
+
 /// Keeps the compiler from regrouping a chain of integer additions, which spills the tile.
 template <class Sum>
 FOVEAL_INLINE Sum pinned(Sum sum) {
@@ -99,6 +116,7 @@ struct Float32Product {
   using Sum = Floats;
 
   static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) { return terms[0]; }
+  static FOVEAL_INLINE void store_lanes(float* words, Floats terms) { store(words, terms); }
   static FOVEAL_INLINE Sum as_sum(Floats bits) { return bits; }
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
     return multiply_add(strip, row, sum);

@@ -94,6 +94,21 @@ FOVEAL_INLINE void store_float16(void* to, Floats x) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FOVEAL_INLINE Words splat_word(u32 x) { return Words{} + x; }
+FOVEAL_INLINE Words load_words(const u32* from) { return as<Words>(_mm512_loadu_si512(from)); }
+
+FOVEAL_INLINE void multiply_wide(Words x, u32 factor, Words& high, Words& low) {
+  const auto factors = as<__m512i>(splat_word(factor));
+  const __m512i even = _mm512_mul_epu32(as<__m512i>(x), factors);
+  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(as<__m512i>(x), 32), factors);
+  high = as<Words>(_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, 32), odd));
+  low = as<Words>(_mm512_mask_blend_epi32(0xAAAA, even, _mm512_slli_epi64(odd, 32)));
+}
+
+FOVEAL_INLINE Floats half_of(Words x, int half) {
+  return _mm512_cvtepi32_ps(as<__m512i>(half == 0 ? x & 0xFFFF : x >> 16));
+}
+
 /// 24 sums, 3 strips and a broadcast row take 28 of the 32 registers.
 template <class SumType>
 struct RegisterTile {
@@ -110,6 +125,7 @@ struct Float32Product : RegisterTile<Floats> {
   static constexpr int kGroup = 1;
 
   static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) { return terms[0]; }
+  static FOVEAL_INLINE void store_lanes(float* words, Floats terms) { store(words, terms); }
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
     return multiply_add(strip, row, sum);
   }
@@ -122,6 +138,9 @@ struct BFloat16Product : RegisterTile<Floats> {
   static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) {
     return as<Floats>((as<Words>(terms[0]) + 0x8000) >> 16 |
                       ((as<Words>(terms[1]) + 0x8000) & 0xFFFF0000));
+  }
+  static FOVEAL_INLINE void store_lanes(float* words, Floats terms) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(words), as<__m256i>(_mm512_cvtneps_pbh(terms)));
   }
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
     return _mm512_dpbf16_ps(sum, as<__m512bh>(strip), as<__m512bh>(row));

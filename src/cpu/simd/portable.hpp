@@ -165,6 +165,31 @@ FOVEAL_INLINE void store_float16(void* to, Floats x) {
   });
 }
 
+/// Unsigned integers, for dropout's generator.
+struct Words {
+  u32 lane[kLanes];
+};
+
+FOVEAL_INLINE Words operator^(Words a, Words b) {
+  for (int i = 0; i < kLanes; ++i) a.lane[i] ^= b.lane[i];
+  return a;
+}
+FOVEAL_INLINE Words splat_word(u32 x) { return {x, x, x, x}; }
+FOVEAL_INLINE Words load_words(const u32* from) { return {from[0], from[1], from[2], from[3]}; }
+
+FOVEAL_INLINE void multiply_wide(Words x, u32 factor, Words& high, Words& low) {
+  for (int i = 0; i < kLanes; ++i) {
+    const u64 product = u64{x.lane[i]} * factor;
+    high.lane[i] = static_cast<u32>(product >> 32);
+    low.lane[i] = static_cast<u32>(product);
+  }
+}
+
+/// The number in the low (0) or the high (1) 16 bits.
+FOVEAL_INLINE Floats half_of(Words x, int half) {
+  return each_lane([&](int i) { return static_cast<float>(x.lane[i] >> 16 * half & 0xFFFF); });
+}
+
 /// A product is one number format and the instructions that multiply it; see tiled/multiply.hpp.
 struct Float32Product {
   static constexpr int kGroup = 1;   ///< Terms of a sum that share a word.
@@ -175,6 +200,8 @@ struct Float32Product {
   using Sum = Floats;
 
   static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) { return terms[0]; }
+  /// Packs neighbouring lanes instead, into kLanes / kGroup words. For floating formats only.
+  static FOVEAL_INLINE void store_lanes(float* words, Floats terms) { store(words, terms); }
   static FOVEAL_INLINE Sum as_sum(Floats bits) { return bits; }
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
     return multiply_add(strip, row, sum);

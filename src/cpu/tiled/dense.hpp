@@ -11,7 +11,15 @@ namespace foveal::cpu::FOVEAL_ISA {
 /// Dense rows are padded with zeros to a multiple of this, which every kLanes divides.
 inline constexpr int kChannelPadding = 16;
 
-FOVEAL_INLINE int padded(int dim) { return round_up(dim, kChannelPadding); }
+FOVEAL_INLINE constexpr int padded(int dim) { return round_up(dim, kChannelPadding); }
+
+/// Strips a multiple of 4 KiB apart would make a load from one wait for a store to another.
+FOVEAL_INLINE constexpr int spaced_strip_floats(int vectors) {
+  return (padded(vectors) + 1) * kLanes;
+}
+
+/// Between the strips of a tile's scores.
+inline constexpr int kScoreStride = spaced_strip_floats(kTileKeys);
 
 /// Rows lie far apart when heads are nested inside tokens, and the processor does not foresee that.
 FOVEAL_INLINE void prefetch_row(const std::byte* row, i64 stride_bytes, int dim) {
@@ -112,6 +120,10 @@ FOVEAL_INLINE void with_element(DType dtype, Use use) {
 
 FOVEAL_INLINE void clear(float* dense, int floats) {
   for (int i = 0; i < floats; i += kLanes) store(dense + i, zeros());
+}
+
+FOVEAL_INLINE void scale(float* dense, int floats, float factor) {
+  for (int i = 0; i < floats; i += kLanes) store(dense + i, load(dense + i) * splat(factor));
 }
 
 FOVEAL_INLINE void transpose_square(const float* from, int from_stride, float* to, int to_stride) {

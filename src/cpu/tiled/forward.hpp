@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cpu/routines.hpp"
+#include "cpu/tiled/block.hpp"
+#include "cpu/tiled/dropout.hpp"
 #include "cpu/tiled/rows.hpp"
 #include "cpu/tiled/scores.hpp"
 #include "cpu/tiled/softmax.hpp"
@@ -31,7 +33,8 @@ class Forward {
         queries_(scratch_.take(kBlockStrips * scores_.query_strip_floats())),
         outputs_(scratch_.take(kBlockStrips * output_floats())),
         softmax_(scratch_.template take<Softmax>(kBlockStrips)),
-        terms_(call_, head_, kBlockStrips, scratch_) {}
+        terms_(call_, head_, kBlockStrips, scratch_),
+        dropout_(call_, head_, kBlockStrips, scratch_) {}
 
   [[nodiscard]] Geometry geometry() const {
     return {.needs_statistics = kCentred,
@@ -72,47 +75,27 @@ class Forward {
 
   /// Reads all its queries before it writes any output, so the two may share memory.
   void attend(i64 first_panel, int panels) const {
-    const i64 first_row = first_panel * kPanelRows;
-    const auto rows = static_cast<int>(
-        smaller<i64>(panels * kPanelRows, QueryRows::total(call_, head_) - first_row));
-    const int strips = ceil_div(rows, kLanes);
-    for (int strip = 0; strip < strips; ++strip) {
-      QueryRows(call_, head_, first_row + (strip + 1) * kLanes).prefetch_queries_and_outputs();
-      start_strip(strip, QueryRows(call_, head_, first_row + strip * kLanes));
-    }
-
-    // A panel too short to fill the register tile is taken a strip at a time.
-    Pass passes[kMaxBlockPanels + kPanelStrips]{};
-    int pass_count = 0;
-    int end_tile = 0;
-    for (int strip = 0; strip < strips;) {
-      const int width = strips - strip >= kPanelStrips ? kPanelStrips : 1;
-      const int end_row = smaller(rows, (strip + width) * kLanes);
-      const auto first = static_cast<int>((first_row + strip * kLanes) / call_.group);
-      const auto last = static_cast<int>((first_row + end_row - 1) / call_.group);
-      const KeyTiles visible = mask_.key_tiles(first, last - first + 1, kTileKeys);
-      passes[pass_count++] = {strip, width, visible, mask_.key_end(last)};
-      end_tile = larger(end_tile, visible.end);
-      strip += width;
+    const Block<kPanelStrips> block(call_, head_, first_panel, panels);
+    for (int strip = 0; strip < block.strips(); ++strip) {
+      block.rows(strip + 1).prefetch_queries_and_outputs();
+      start_strip(strip, block.rows(strip));
     }
 
     // Tiles outermost, so that all panels share each while it is in cache.
-    for (int tile = passes[0].tiles.begin; tile < end_tile; ++tile) {
+    for (int tile = block.first_tile(); tile < block.end_tile(); ++tile) {
       if (seen_.count(tile) == 0) continue;  // It was not packed.
-      NextTile next = tile + 1 < end_tile ? next_tile(tile + 1, pass_count) : NextTile{};
-      for (int i = 0; i < pass_count; ++i) {
-        if (tile < passes[i].tiles.begin || tile >= passes[i].tiles.end) continue;
-        if (passes[i].strips == kPanelStrips) {
-          visit<kPanelStrips>(passes[i], tile, next);
+      NextTile next =
+          tile + 1 < block.end_tile() ? next_tile(tile + 1, block.passes()) : NextTile{};
+      for (const Pass& pass : block) {
+        if (pass.strips == kPanelStrips) {
+          visit<kPanelStrips>(pass, tile, next);
         } else {
-          visit<1>(passes[i], tile, next);
+          visit<1>(pass, tile, next);
         }
       }
     }
 
-    for (int strip = 0; strip < strips; ++strip) {
-      finish_strip(strip, QueryRows(call_, head_, first_row + strip * kLanes));
-    }
+    for (int strip = 0; strip < block.strips(); ++strip) finish_strip(strip, block.rows(strip));
   }
 
  private:
@@ -120,16 +103,8 @@ class Forward {
   static constexpr int kPanelStrips = smaller(Scores::Product::kStrips, Values::Product::kStrips);
   static constexpr int kPanelRows = kPanelStrips * kLanes;
   static constexpr int kBlockStrips = kMaxBlockPanels * kPanelStrips;
-  static constexpr int kScoreStride = (kTileKeys + 1) * kLanes;
   static constexpr int kKeyRows = Scores::Product::kRows;
   static_assert(kKeyRows % 4 == 0 && kLanes % kKeyRows == 0, "weigh() takes four keys at a time");
-
-  /// Strips of a block that go through a tile together.
-  struct Pass {
-    int first_strip, strips;
-    KeyTiles tiles;
-    int key_end;
-  };
 
   /// Fetched during the passes over the tile before it: a long head does not fit a core's cache.
   struct NextTile {
@@ -137,8 +112,7 @@ class Forward {
   };
 
   [[nodiscard]] int key_tiles() const { return ceil_div(mask_.keys, kTileKeys); }
-  /// Strips a multiple of 4 KiB apart would make a load from one wait for a store to another.
-  [[nodiscard]] int output_floats() const { return (padded(call_.value_dim) + 1) * kLanes; }
+  [[nodiscard]] int output_floats() const { return spaced_strip_floats(call_.value_dim); }
 
   [[nodiscard]] FOVEAL_INLINE float* packed_key(int key) const {
     return key_strips_ + i64{key / kLanes} * scores_.key_strip_floats() + key % kLanes;
@@ -165,20 +139,15 @@ class Forward {
     scores_.pack_queries(staging_, queries_ + strip * scores_.query_strip_floats(),
                          softmax_[strip]);
     terms_.start_strip(strip, rows, softmax_[strip]);
+    dropout_.start_strip(strip, rows);
   }
 
   template <int kStrips>
   void visit(const Pass& pass, int tile, NextTile& next) const {
-    const int first_key = tile * kTileKeys;
-    const KeyRange keys{first_key, smaller(kTileKeys, pass.key_end - first_key)};
     StripCuts cuts[kStrips];
-    bool alive = false;
-    for (int i = 0; i < kStrips; ++i) {
-      cuts[i] = terms_.classify(pass.first_strip + i, keys, pass.tiles.is_cut(tile));
-      alive |= cuts[i].alive;
-    }
-    if (!alive) return;
+    if (!pass.classify(terms_, tile, cuts)) return;
 
+    const KeyRange keys = pass.keys(tile);
     const int count = round_up(keys.count, kKeyRows);
     Floats tile_max[kStrips];
     score<kStrips>(pass.first_strip, tile, count, tile_max, next.keys);
@@ -188,7 +157,12 @@ class Forward {
       const int strip = pass.first_strip + i;
       float* scores = tile_scores_ + i * kScoreStride;
       terms_.apply(strip, keys, cuts[i], {scores, count, tile_max[i]});
-      weigh(strip, tile, count, scores, tile_max[i], blends[i]);
+      if (dropout_.present()) {
+        weigh(strip, tile, count, scores, tile_max[i], blends[i],
+              dropout_.draw(strip, {keys.first, count}));
+      } else {
+        weigh(strip, tile, count, scores, tile_max[i], blends[i], KeepAll{});
+      }
     }
     accumulate<kStrips>(pass.first_strip, tile, count, blends, next.values);
   }
@@ -212,12 +186,13 @@ class Forward {
     }
   }
 
+  template <class Kept>
   FOVEAL_NOINLINE void weigh(int strip, int tile, int count, float* scores, const Floats& tile_max,
-                             Blend& blend) const {
+                             Blend& blend, Kept kept) const {
     const float* values = value_tile(tile);
     blend = softmax_[strip].template update<typename Values::Exp2>(
         tile_max, [&](auto weight_of) FOVEAL_INLINE_LAMBDA {
-          return values_.weigh(values, scores, count, weight_of);
+          return values_.weigh(values, scores, count, weight_of, kept);
         });
   }
 
@@ -264,6 +239,7 @@ class Forward {
   float* outputs_;      ///< [kBlockStrips] strips along V's channels.
   Softmax* softmax_;    ///< [kBlockStrips]
   BlockTerms terms_;
+  BlockDropout dropout_;
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

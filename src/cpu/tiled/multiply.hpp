@@ -1,4 +1,4 @@
-// The one matrix product, which serves Q·K and P·V in every number format.
+// The one matrix product, which serves both passes in every number format.
 #pragma once
 
 #include "cpu/tiled/vectors.hpp"
@@ -22,7 +22,8 @@ enum class Start { zero, given };
 
 /// Calls use(row, strip, sum over `steps` words), for each row and strip of a register tile. A
 /// product with split sums widens them after each run of kRunSteps; any other makes a single run.
-template <class Product, int kStrips, Start kStart, int kRunSteps, class Use>
+/// With kRowWords, the rows are not lanes of a strip but dense, and that many words apart.
+template <class Product, int kStrips, Start kStart, int kRunSteps, int kRowWords = 0, class Use>
 FOVEAL_INLINE void multiply(Rows rows, Strips strips, int steps, Use use) {
   using Sum = typename Product::Sum;
   const auto each = [](auto work) FOVEAL_INLINE_LAMBDA {
@@ -49,9 +50,10 @@ FOVEAL_INLINE void multiply(Rows rows, Strips strips, int steps, Use use) {
       vectors[strip] = load(strip_words + strip * strips.stride);
     }
     each([&](int row, int strip) FOVEAL_INLINE_LAMBDA {
-      sums[row][strip] = Product::step(sums[row][strip], vectors[strip], splat(row_words[row]));
+      const Floats word = splat(row_words[kRowWords == 0 ? row : row * kRowWords]);
+      sums[row][strip] = Product::step(sums[row][strip], vectors[strip], word);
     });
-    row_words += kLanes;
+    row_words += kRowWords == 0 ? kLanes : 1;
     strip_words += kLanes;
   };
 

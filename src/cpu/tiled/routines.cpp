@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cpu/tiled/backward.hpp"
 #include "cpu/tiled/forward.hpp"
 
 namespace foveal::cpu::FOVEAL_ISA {
@@ -27,6 +28,25 @@ constexpr const Routines* exact_in() noexcept {
   }
 }
 
+template <class Product, class Kernel = Backward<Product>>
+constexpr BackwardRoutines kBackwardStages{
+    .geometry = [](const Call& call,
+                   const Head& head) { return Kernel({call, head, nullptr, nullptr}).geometry(); },
+    .pack = [](const HeadTask& task, int tile) { Kernel(task).pack(tile); },
+    .differentiate = [](const HeadTask& task, i64 block,
+                        Turn& turn) { Kernel(task).differentiate(block, turn); },
+    .finish = [](const HeadTask& task, int tile) { Kernel(task).finish(tile); },
+};
+
+template <class Product>
+constexpr const BackwardRoutines* backward_in() noexcept {
+  if constexpr (std::is_void_v<Product>) {
+    return nullptr;
+  } else {
+    return &kBackwardStages<Product>;
+  }
+}
+
 }  // namespace
 
 constinit const RoutineSet kRoutines{
@@ -34,6 +54,8 @@ constinit const RoutineSet kRoutines{
     .balanced = &kStages<Int8Scores<FullInt8Product>, IntegerValues<Int16Codes>>,
     .exact = exact_in<Float32Product>(),
     .exact_bfloat16 = exact_in<BFloat16Product>(),
+    .backward = backward_in<Float32Product>(),
+    .backward_bfloat16 = backward_in<BFloat16Product>(),
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -7,6 +7,12 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
+/// In bytes, into K, V or one of their gradients.
+FOVEAL_INLINE i64 first_key_offset(const Head& head, const ByteStrides& strides) {
+  return head.sequence.batch * strides.batch + head.kv_head * strides.head +
+         head.sequence.first_key * strides.token;
+}
+
 /// The keys, or the values, of one head. All K/V addressing is here.
 class TokenLoader {
  public:
@@ -48,8 +54,7 @@ class TokenLoader {
         seen_(seen),
         dim_(dim),
         keys_(head.sequence.mask.keys),
-        offset_(head.sequence.batch * strides.batch + head.kv_head * strides.head +
-                head.sequence.first_key * strides.token) {}
+        offset_(first_key_offset(head, strides)) {}
 
   [[nodiscard]] const std::byte* row(int token) const {
     return data_ + (offset_ + token * strides_.token);
@@ -94,6 +99,15 @@ class QueryRows {
   [[nodiscard]] int query(int row) const { return query_[row]; }
   [[nodiscard]] i64 head(int row) const { return head_[row]; }
 
+  [[nodiscard]] int query_in_tensor(int row) const { return first_query_ + query_[row]; }
+  [[nodiscard]] i64 head_in_batch(int row) const {
+    return batch_ * call_.kv_heads * call_.group + head_[row];
+  }
+  /// Into a contiguous [batch, heads, queries].
+  [[nodiscard]] i64 index(int row) const {
+    return head_in_batch(row) * call_.queries + query_in_tensor(row);
+  }
+
   FOVEAL_INLINE void prefetch_queries_and_outputs() const {
     for (int i = 0; i < count_; ++i) {
       prefetch_row(call_.query + offset(call_.query_strides, i), call_.query_strides.element,
@@ -104,36 +118,39 @@ class QueryRows {
   }
 
   /// Fills dense[kLanes][padded(dim)], with zeros past count().
-  FOVEAL_NOINLINE void read_queries(float* dense) const {
-    const int width = padded(call_.dim);
-    with_element(call_.dtype, [&](auto element) {
+  FOVEAL_NOINLINE void read(DType dtype, const std::byte* tensor, const ByteStrides& strides,
+                            int dim, float* dense) const {
+    const int width = padded(dim);
+    with_element(dtype, [&](auto element) {
       for (int i = 0; i < count_; ++i) {
-        element.read_row(call_.query + offset(call_.query_strides, i), call_.query_strides.element,
-                         call_.dim, dense + i * width);
+        element.read_row(tensor + offset(strides, i), strides.element, dim, dense + i * width);
       }
     });
     clear(dense + count_ * width, (kLanes - count_) * width);
   }
 
-  FOVEAL_NOINLINE void write_outputs(const float* dense) const {
-    with_wide_element(call_.output_dtype, [&](auto element) {
+  FOVEAL_NOINLINE void write(DType dtype, std::byte* tensor, const ByteStrides& strides, int dim,
+                             const float* dense) const {
+    with_wide_element(dtype, [&](auto element) {
       for (int i = 0; i < count_; ++i) {
-        element.write_row(call_.output + offset(call_.output_strides, i),
-                          call_.output_strides.element, call_.value_dim,
-                          dense + i * padded(call_.value_dim));
+        element.write_row(tensor + offset(strides, i), strides.element, dim,
+                          dense + i * padded(dim));
       }
     });
   }
 
-  void write_lse(int row, float lse) const {
-    const i64 head = batch_ * call_.kv_heads * call_.group + head_[row];
-    call_.lse[head * call_.queries + first_query_ + query_[row]] = lse;
+  void read_queries(float* dense) const {
+    read(call_.dtype, call_.query, call_.query_strides, call_.dim, dense);
   }
+  void write_outputs(const float* dense) const {
+    write(call_.output_dtype, call_.output, call_.output_strides, call_.value_dim, dense);
+  }
+  void write_lse(int row, float lse) const { call_.lse[index(row)] = lse; }
 
  private:
   [[nodiscard]] i64 offset(const ByteStrides& strides, int row) const {
     return batch_ * strides.batch + head_[row] * strides.head +
-           (first_query_ + query_[row]) * strides.token;
+           query_in_tensor(row) * strides.token;
   }
 
   const Call& call_;

@@ -22,8 +22,10 @@ class FloatScores {
  public:
   using Product = ProductType;
 
+  FloatScores(int dim, double scale)
+      : scale_(scale), dim_(dim), steps_(ceil_div(dim, Product::kGroup)) {}
   FloatScores(const Call& call, int /*keys*/, Arena& /*head*/)
-      : call_(call), steps_(ceil_div(call.dim, Product::kGroup)) {}
+      : FloatScores(call.dim, call.scale) {}
 
   [[nodiscard]] int query_strip_floats() const { return steps_ * kLanes; }
   [[nodiscard]] int key_strip_floats() const { return steps_ * kLanes; }
@@ -35,11 +37,11 @@ class FloatScores {
     // Q takes the scale's sign and a power of two, which round nothing: all of a small scale, so
     // that no sum overflows before its score does, and half of a large one.
     int exponent = 0;
-    std::frexp(call_.scale, &exponent);
+    std::frexp(scale_, &exponent);
     exponent = exponent > 0 ? (exponent - 1) / 2 : larger(exponent - 1, -126);
-    const double factor = call_.scale == 0 ? 0 : std::ldexp(call_.scale < 0 ? -1.0 : 1.0, exponent);
+    const double factor = scale_ == 0 ? 0 : std::ldexp(scale_ < 0 ? -1.0 : 1.0, exponent);
     pack(staging, static_cast<float>(factor), packed);
-    const double unit = factor == 0 ? 1 : call_.scale / factor;
+    const double unit = factor == 0 ? 1 : scale_ / factor;
     for (int row = 0; row < kLanes; ++row) softmax.start_row(row, unit);
   }
 
@@ -64,7 +66,7 @@ class FloatScores {
 
  private:
   void pack(Staging staging, float factor, float* packed) const {
-    rows_to_strip(staging.dense, padded(call_.dim), staging.strip);
+    rows_to_strip(staging.dense, padded(dim_), staging.strip);
     for (int step = 0; step < steps_; ++step) {
       Floats terms[Product::kGroup];
       for (int i = 0; i < Product::kGroup; ++i) {
@@ -74,8 +76,8 @@ class FloatScores {
     }
   }
 
-  const Call& call_;
-  int steps_;
+  double scale_;
+  int dim_, steps_;
 };
 
 /// Q and K, rotated, in 8-bit codes. Keys are centred on their tile's mean, whose own score is

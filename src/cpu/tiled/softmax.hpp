@@ -11,7 +11,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 struct TileWeights {
   Floats sum;
   Floats unit;  ///< Turns the tile's product with V into a weighted sum of values.
-  Floats uncentred_sum = zeros();  ///< The part of `sum` on keys whose values are not centred.
+  Floats uncentred_sum = zeros();  ///< The part of `sum` that is dropped, or on values not centred.
 };
 
 /// The output is the weighted mean of the values so far, so it is never larger than they are.
@@ -26,6 +26,11 @@ struct SunkRow {
   float share;  ///< Of the weight, that is left to the keys.
 };
 
+/// A row's finished softmax: weight = 2^((score - top) * unit_log2 + offset_log2).
+struct Level {
+  float top, offset_log2;
+};
+
 class Softmax {
  public:
   /// The caller's score is unit * score, with unit >= 0.
@@ -33,7 +38,6 @@ class Softmax {
     unit_[row] = unit;
     // Positive and finite, so that no score, hidden or largest, meets 0 * infinity. A unit is
     // NaN only where the scores are too, and must not spoil a row whose keys are all hidden.
-    constexpr double kLog2OfE = 1.4426950408889634;
     unit_log2_[row] =
         static_cast<float>(smaller(larger(0x1p-80, unit * kLog2OfE), double{kLargestFloat}));
     max_[row] = -kLargestFloat;
@@ -83,7 +87,24 @@ class Softmax {
     return static_cast<float>(unit_[row] * max_[row] + std::log(double{sum_[row]}));
   }
 
+  [[nodiscard]] FOVEAL_INLINE Floats unit_log2() const { return load(unit_log2_); }
+
+  /// Of a row that is only started, from its finite log-sum-exp.
+  [[nodiscard]] Level level_at(int row, float lse) const {
+    const auto top = static_cast<float>(lse / larger(1.0, unit_[row]));
+    return {top, static_cast<float>((top * unit_[row] - lse) * kLog2OfE)};
+  }
+
+  /// Of a row that has met all its keys. A sink of -inf is none.
+  [[nodiscard]] Level level(int row, float sink) const {
+    if (saw_no_key(row)) return {0, -kInfinity};
+    const double share = sink == -kInfinity ? 1 : with_sink(row, sink).share;
+    return {max_[row], static_cast<float>(std::log2(share / sum_[row]))};
+  }
+
  private:
+  static constexpr double kLog2OfE = 1.4426950408889634;
+
   float max_[kLanes];
   float sum_[kLanes];
   float uncentred_sum_[kLanes];

@@ -1,5 +1,5 @@
 // The hooks of the main loop: all that common/score_terms.hpp and common/mask.hpp do to a score
-// between the two products, and what sinks and V's scale do to a finished row.
+// between the two products, and what sinks, V's scale and dropout's gain do to a finished row.
 #pragma once
 
 #include "cpu/tiled/mask_covers.hpp"
@@ -20,6 +20,7 @@ struct StripScores {
   float* scores;
   int count;
   Floats& largest;
+  float* cap_slopes = nullptr;  ///< If given, a soft cap leaves its derivatives here.
 
   /// Replaces each by change(key, score).
   template <class Change>
@@ -59,6 +60,12 @@ FOVEAL_INLINE Floats soft_cap(Floats score, Floats cap, Floats inverse_cap) {
   const Floats ratio = choose(quadratic(1.0F / 9, 1.0F / 945), one - decay) /
                        choose(quadratic(4.0F / 9, 1.0F / 63), one + decay);
   return ratio * choose(score, if_less(score, zeros(), zeros() - cap, cap));
+}
+
+/// One copy of the decoder for every type.
+FOVEAL_NOINLINE inline float of_head(const ElementView& table, i64 sequence, i64 head,
+                                     float if_absent) {
+  return table.of_head(sequence, head, if_absent);
 }
 
 /// The masks and score terms of one thread's block of queries.
@@ -136,11 +143,11 @@ class BlockTerms {
     const bool has_sink = terms_.sinks.present && sequence >= 0;
     for (int row = 0; row < rows.count(); ++row) {
       float* output = dense + row * width;
-      float factor = 1;
+      float factor = call_.dropout.gain;
       if (softmax.saw_no_key(row)) {
         clear(output, width);
       } else if (terms_.value_scale.present) {
-        factor = of_head(terms_.value_scale, sequence, head_.kv_head, 1);
+        factor *= of_head(terms_.value_scale, sequence, head_.kv_head, 1);
       }
       if (has_sink) {
         const SunkRow sunk =
@@ -150,8 +157,7 @@ class BlockTerms {
       } else if (call_.lse != nullptr) {
         rows.write_lse(row, softmax.lse(row));
       }
-      if (factor == 1) continue;
-      for (int d = 0; d < width; d += kLanes) store(output + d, load(output + d) * splat(factor));
+      if (factor != 1) scale(output, width, factor);
     }
   }
 
@@ -181,12 +187,6 @@ class BlockTerms {
     return mask_.cover(strip.mask_rows, kLanes, keys);
   }
 
-  /// One copy of the decoder for every type.
-  FOVEAL_NOINLINE static float of_head(const ElementView& table, i64 sequence, i64 head,
-                                       float if_absent) {
-    return table.of_head(sequence, head, if_absent);
-  }
-
   /// Each row's `keys` counted from `first_key`.
   template <class Index>
   static FOVEAL_INLINE Floats from_key(int first_key, const Index (&keys)[kLanes]) {
@@ -210,6 +210,11 @@ class BlockTerms {
       const Floats inverse_cap = splat(1 / terms_.softcap);
       scores.transform([=](int, Floats score)
                            FOVEAL_INLINE_LAMBDA { return soft_cap(score, cap, inverse_cap); });
+      for (int key = 0; scores.cap_slopes != nullptr && key < scores.count; ++key) {
+        const Floats tanh = load(scores.scores, key) * inverse_cap;
+        // max() drops the NaN that a score about to be hidden may hold.
+        store(scores.cap_slopes, key, max(multiply_add(zeros() - tanh, tanh, splat(1)), zeros()));
+      }
     }
     if (cuts.bias && !terms_.bias_before_scale) add_strip(bias_terms_, 1);
     if (cuts.mask && additive_mask_) add_strip(mask_terms_, 1);

@@ -12,13 +12,14 @@ namespace foveal::cpu::FOVEAL_ISA {
 template <class Product>
 class ValueTile {
  public:
-  ValueTile(const Call& call, int keys)
-      : width_(padded(call.value_dim)),
-        keys_(smaller(kTileKeys, round_up(keys, kLanes))),
+  ValueTile(int dim, int keys)
+      : width_(padded(dim)),
+        keys_(round_up(keys, kLanes)),
         // An odd stride spreads the strips over the cache's sets while they are written.
         strip_floats_((keys_ / Product::kGroup | 1) * kLanes) {}
 
   [[nodiscard]] int width() const { return width_; }
+  [[nodiscard]] int strip_floats() const { return strip_floats_; }
   [[nodiscard]] int floats() const { return header_floats() + width_ / kLanes * strip_floats_; }
 
   /// Where the marks lie: one for each key, 1 if it is not centred. The float before them is their
@@ -57,7 +58,8 @@ class FloatValues {
   using Exp2 = FineExp2;
   static constexpr int kRunSteps = 0;
 
-  FloatValues(const Call& call, int keys, Arena& /*head*/) : layout_(call, keys) {}
+  FloatValues(int dim, int keys) : layout_(dim, smaller(kTileKeys, keys)) {}
+  FloatValues(const Call& call, int keys, Arena& /*head*/) : FloatValues(call.value_dim, keys) {}
 
   [[nodiscard]] const ValueTile<Product>& layout() const { return layout_; }
 
@@ -69,10 +71,13 @@ class FloatValues {
     if (peak < 0x1p-80F && peak > 0) pack_times(0x1p40F, values, first, count, dense, tile);
   }
 
-  /// Replaces a strip of `count` scores by packed weights.
-  template <class WeightOf>
-  FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count,
-                                  WeightOf weight_of) const {
+  /// What the sums of a packed tile are to be multiplied by.
+  static FOVEAL_INLINE Floats unit(const float* tile) { return splat(tile[0]); }
+
+  /// Replaces a strip of `count` scores by the packed weights that dropout keeps.
+  template <class WeightOf, class Kept>
+  FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count, WeightOf weight_of,
+                                  Kept kept) const {
     Floats sums[4]{zeros(), zeros(), zeros(), zeros()};
     for (int first = 0; first < count; first += 4) {
       FOVEAL_UNROLL
@@ -82,11 +87,12 @@ class FloatValues {
         for (int i = 0; i < Product::kGroup; ++i) {
           terms[i] = weight_of(load(scores, first + key + i));
           sums[key + i] = sums[key + i] + terms[i];
+          terms[i] = kept(first + key + i, terms[i]);
         }
         store(scores, (first + key) / Product::kGroup, Product::pack(terms));
       }
     }
-    return {(sums[0] + sums[1]) + (sums[2] + sums[3]), splat(tile[0])};
+    return {(sums[0] + sums[1]) + (sums[2] + sums[3]), unit(tile)};
   }
 
   /// Turns dense rows of weighted means into the caller's units.
@@ -142,7 +148,8 @@ class IntegerValues {
   static constexpr int kRunSteps = 16;
 
   IntegerValues(const Call& call, int keys, Arena& head)
-      : layout_(call, keys), statistics_(head, call.value_dim, keys) {}
+      : layout_(call.value_dim, smaller(kTileKeys, keys)),
+        statistics_(head, call.value_dim, keys) {}
 
   [[nodiscard]] const ValueTile<Product>& layout() const { return layout_; }
   [[nodiscard]] const ChannelStatistics& statistics() const { return statistics_; }
@@ -178,13 +185,13 @@ class IntegerValues {
     }
   }
 
-  template <class WeightOf>
-  FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count,
-                                  WeightOf weight_of) const {
+  template <class WeightOf, class Kept>
+  FOVEAL_INLINE TileWeights weigh(const float* tile, float* scores, int count, WeightOf weight_of,
+                                  Kept kept) const {
     Floats uncentred_sum = zeros();
     const float* marks = tile + layout_.marks();
     for (int key = 0; marks[-1] != 0 && key < count; ++key) {
-      if (marks[key] != 0) uncentred_sum = uncentred_sum + weight_of(load(scores, key));
+      if (marks[key] != 0) uncentred_sum = uncentred_sum + kept(key, weight_of(load(scores, key)));
     }
 
     Floats sum = zeros();
@@ -195,13 +202,19 @@ class IntegerValues {
       for (int first = run; first < smaller(count, run + kRunKeys); first += 4) {
         Floats weights[4];
         Floats scaled[4];
+        Floats dropped[4];
         FOVEAL_UNROLL
         for (int i = 0; i < 4; ++i) {
           weights[i] = weight_of(load(scores, first + i));
-          scaled[i] = weights[i] * splat(tile[first + i]);
+          const Floats weight = kept(first + i, weights[i]);
+          dropped[i] = weights[i] - weight;
+          scaled[i] = weight * splat(tile[first + i]);
           store(scores, first + i, scaled[i]);
         }
         sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
+        if constexpr (Kept::kDrops) {
+          uncentred_sum = uncentred_sum + ((dropped[0] + dropped[1]) + (dropped[2] + dropped[3]));
+        }
         peak = max(peak, max(max(scaled[0], scaled[1]), max(scaled[2], scaled[3])));
         loads[0] = loads[0] + (scaled[0] + scaled[1]);
         loads[1] = loads[1] + (scaled[2] + scaled[3]);

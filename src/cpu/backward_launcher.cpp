@@ -1,0 +1,174 @@
+#include "cpu/backward_launcher.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/features.hpp"
+#include "cpu/call.hpp"
+#include "cpu/turn.hpp"
+#include "cpu/waves.hpp"
+
+namespace foveal::cpu {
+namespace {
+
+Call backward_call_of(const BackwardProblem& problem, const BackwardBuffers& buffers = {}) {
+  const auto view = [](const std::optional<TensorDesc>& tensor, const float* address) {
+    return tensor ? element_view(*tensor, address) : ElementView{};
+  };
+  Call call = call_of(problem.forward, buffers.forward);
+  call.gradients = {.dtype = problem.query_gradient.dtype,
+                    .query_strides = byte_strides(problem.query_gradient),
+                    .key_strides = byte_strides(problem.key_gradient),
+                    .value_strides = byte_strides(problem.value_gradient),
+                    .output_strides = byte_strides(problem.output_gradient),
+                    .query = static_cast<std::byte*>(buffers.query_gradient),
+                    .key = static_cast<std::byte*>(buffers.key_gradient),
+                    .value = static_cast<std::byte*>(buffers.value_gradient),
+                    .output = static_cast<const std::byte*>(buffers.output_gradient),
+                    .lse = problem.optional.lse ? buffers.optional.lse : nullptr,
+                    .mask = view(problem.optional.mask, buffers.optional.mask),
+                    .bias = view(problem.optional.bias, buffers.optional.bias)};
+  return call;
+}
+
+/// Whether two heads may add to one element of the mask's or the bias's gradient.
+bool heads_share_sums(const BackwardProblem& problem) {
+  const AttentionProblem& forward = problem.forward;
+  const auto shared = [&](const std::optional<TensorDesc>& sums) {
+    if (!sums) return false;
+    const bool packed = forward.extras.query_offsets.has_value();
+    return sums->batch() < forward.query.batch() || sums->heads() < forward.key.heads() ||
+           (packed && sums->tokens() == 1 && sums->dim() == 1);
+  };
+  return shared(problem.optional.mask) || shared(problem.optional.bias);
+}
+
+void clear_sums(const std::optional<TensorDesc>& tensor, float* sums, int threads) {
+  if (!tensor) return;
+  constexpr i64 kRun = 1 << 16;
+  const i64 count = tensor->batch() * tensor->heads() * tensor->tokens() * tensor->dim();
+  parallel_for(threads, ceil_div(count, kRun), [&](i64 run, int /*thread*/) {
+    std::fill_n(sums + run * kRun, std::min(kRun, count - run * kRun), 0.0F);
+  });
+}
+
+void clear_keys(const Call& call, i64 batch, i64 kv_head, int begin, int end) {
+  const Gradients& gradients = call.gradients;
+  const int bytes = size_of(gradients.dtype);
+  const auto clear = [&](std::byte* tensor, const ByteStrides& strides, int dim) {
+    const int run = strides.element == bytes ? dim : 1;
+    for (int key = begin; key < end; ++key) {
+      std::byte* row =
+          tensor + (batch * strides.batch + kv_head * strides.head + key * strides.token);
+      for (int d = 0; d < dim; d += run)
+        std::memset(row + d * strides.element, 0, static_cast<size_t>(run) * bytes);
+    }
+  };
+  clear(gradients.key, gradients.key_strides, call.dim);
+  clear(gradients.value, gradients.value_strides, call.value_dim);
+}
+
+/// The keys that lie before, between and after those of the sequences.
+void clear_keys_out_of_reach(const Call& call, const Sequences& sequences, int threads) {
+  if (!sequences.ragged() && sequences.at(0).mask.keys == sequences.keys) return;
+  parallel_for(threads, call.kv_heads, [&](i64 kv_head, int /*thread*/) {
+    int end = 0;
+    for (i64 index = 0; index < sequences.count; ++index) {
+      const Sequence sequence = sequences.at(index);
+      clear_keys(call, sequence.batch, kv_head, sequences.packed() ? end : 0, sequence.first_key);
+      end = sequence.first_key + sequence.mask.keys;
+      if (!sequences.packed()) clear_keys(call, sequence.batch, kv_head, end, sequences.keys);
+    }
+    if (sequences.packed()) clear_keys(call, 0, kv_head, end, sequences.keys);
+  });
+}
+
+void add_sink_gradients(const Call& call, const Sequences& sequences, const ElementView& sums) {
+  const i64 heads = call.kv_heads * call.group;
+  for (i64 index = 0; index < sequences.count; ++index) {
+    const Sequence sequence = sequences.at(index);
+    for (i64 head = 0; head < heads; ++head) {
+      const double sink = call.terms.sinks.of_head(index, head, 0);
+      if (sink == -infinity()) continue;
+      const i64 first = (sequence.batch * heads + head) * call.queries + sequence.first_query;
+      double sum = 0;
+      for (i64 row = first; row < first + sequence.mask.queries; ++row) {
+        sum -= std::exp(sink - call.lse[row]) * call.gradients.row_terms[row];
+      }
+      *reinterpret_cast<float*>(sums.at(0, 0, index, head)) += static_cast<float>(sum);
+    }
+  }
+}
+
+class CpuBackwardLauncher final : public BackwardLauncher {
+ public:
+  CpuBackwardLauncher(const BackwardProblem& problem, const BackwardRoutines& routines)
+      : problem_(problem),
+        routines_(routines),
+        heads_share_sums_(heads_share_sums(problem)),
+        schedule_(problem.forward, backward_call_of(problem), routines.geometry, heads_share_sums_,
+                  layout_) {
+    const TensorDesc& query = problem.forward.query;
+    // Each packed sequence, and each run of spare queries, may end in a short block.
+    const i64 blocks =
+        query.batch() * blocks_of(schedule_.longest()) + sequence_count(problem.forward) + 2;
+    progress_ = layout_.reserve_for<int>(blocks * problem.forward.key.heads());
+    if (problem.optional.sinks) {
+      row_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
+    }
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
+
+  void run(const BackwardBuffers& buffers, void* /*stream*/) const override {
+    const auto& wanted = problem_.optional;
+    Call call = backward_call_of(problem_, buffers);
+    if (wanted.sinks) call.gradients.row_terms = row_terms_.in(buffers.workspace);
+    const Sequences sequences = sequences_of(problem_.forward, buffers.forward.extras);
+
+    clear_sums(wanted.mask, buffers.optional.mask, schedule_.threads());
+    clear_sums(wanted.bias, buffers.optional.bias, schedule_.threads());
+    clear_sums(wanted.sinks, buffers.optional.sinks, 1);
+    clear_keys_out_of_reach(call, sequences, schedule_.threads());
+    schedule_.run(call, Heads(sequences, call.kv_heads), buffers.workspace, [&](const Wave& wave) {
+      wave.for_each_tile(routines_.pack);
+      differentiate(wave, wave.threads() > 1 ? progress_.in(buffers.workspace) : nullptr);
+      wave.for_each_tile(routines_.finish);
+    });
+    if (wanted.sinks) {
+      add_sink_gradients(call, sequences, element_view(*wanted.sinks, buffers.optional.sinks));
+    }
+  }
+
+ private:
+  void differentiate(const Wave& wave, int* progress) const {
+    const i64 blocks =
+        wave.number_items([](const Geometry& geometry) { return blocks_of(geometry); });
+    if (progress != nullptr) std::fill_n(progress, blocks, 0);
+    parallel_for(wave.threads(), blocks, [&](i64 item, int thread) {
+      const WaveHead& head = wave.owner_of(item);
+      Turn turn(progress, heads_share_sums_ ? 0 : head.first_item, item);
+      // Last queries first: under a causal mask they take longest, and in a window they are ahead.
+      const i64 block = blocks_of(head.geometry) - 1 - (item - head.first_item);
+      routines_.differentiate(wave.task(head, thread), block, turn);
+    });
+  }
+
+  BackwardProblem problem_;
+  BackwardRoutines routines_;
+  bool heads_share_sums_;
+  WorkspaceLayout layout_;
+  WaveSchedule schedule_;
+  WorkspaceLayout::Part<int> progress_;
+  WorkspaceLayout::Part<float> row_terms_;
+};
+
+}  // namespace
+
+std::unique_ptr<BackwardLauncher> make_backward_launcher(const BackwardProblem& problem,
+                                                         const BackwardRoutines& routines) {
+  return std::make_unique<CpuBackwardLauncher>(problem, routines);
+}
+
+}  // namespace foveal::cpu

@@ -1,0 +1,86 @@
+#pragma once
+
+#include "cpu/tiled/rows.hpp"
+#include "cpu/tiled/softmax.hpp"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+/// What the backward pass keeps of each row of a strip: its softmax, and its row term.
+class SavedRows {
+ public:
+  /// Leaves dO in dense rows. `outputs` is scratch of the same size.
+  FOVEAL_NOINLINE void read(const Call& call, const QueryRows& rows, float* output_gradients,
+                            float* outputs) {
+    const Gradients& gradients = call.gradients;
+    const int width = padded(call.value_dim);
+    rows.read(call.output_dtype, gradients.output, gradients.output_strides, call.value_dim,
+              output_gradients);
+    rows.read(call.output_dtype, call.output, call.output_strides, call.value_dim, outputs);
+    for (int row = 0; row < kLanes; ++row) {
+      lse_[row] = row < rows.count() ? call.lse[rows.index(row)] : -kInfinity;
+      double term = 0;
+      if (!is_blind(row)) {
+        term = dot(output_gradients + row * width, outputs + row * width, width);
+        if (gradients.lse != nullptr) term -= gradients.lse[rows.index(row)];
+      }
+      row_term_[row] = static_cast<float>(term);
+      if (gradients.row_terms != nullptr && row < rows.count()) {
+        gradients.row_terms[rows.index(row)] = row_term_[row];
+      }
+    }
+    clear_blind(output_gradients, width);
+  }
+
+  /// Rows with no key and no sink, and spare lanes, may hold anything and have no gradient.
+  void clear_blind(float* dense, int width) const {
+    for (int row = 0; row < kLanes; ++row) {
+      if (is_blind(row)) clear(dense + row * width, width);
+    }
+  }
+
+  /// Comes after the softmax has been given its units.
+  void start(const Softmax& softmax) {
+    store(unit_log2_, softmax.unit_log2());
+    for (int row = 0; row < kLanes; ++row) {
+      set_level(row, is_blind(row) || is_coarse(row) ? Level{0, -kInfinity}
+                                                     : softmax.level_at(row, lse_[row]));
+    }
+  }
+
+  /// Whether the log-sum-exp is too large to hold the row's sum, which must then be found again.
+  /// At the bound, its rounding changes the weights by 2^-17.
+  [[nodiscard]] bool is_coarse(int row) const {
+    return !is_blind(row) && (lse_[row] > 256 || lse_[row] < -256);
+  }
+
+  void set_level(int row, Level level) {
+    top_[row] = level.top;
+    offset_log2_[row] = level.offset_log2;
+  }
+
+  /// The function from scores to weights.
+  [[nodiscard]] FOVEAL_INLINE auto weigher() const {
+    return [top = load(top_), unit = load(unit_log2_), offset = load(offset_log2_)](Floats score)
+               FOVEAL_INLINE_LAMBDA {
+                 return exp2<FineExp2>(multiply_add(score - top, unit, offset));
+               };
+  }
+
+  [[nodiscard]] FOVEAL_INLINE Floats row_terms() const { return load(row_term_); }
+
+ private:
+  [[nodiscard]] bool is_blind(int row) const { return lse_[row] == -kInfinity; }
+
+  static double dot(const float* a, const float* b, int width) {
+    Floats sums = zeros();
+    for (int d = 0; d < width; d += kLanes) sums = multiply_add(load(a + d), load(b + d), sums);
+    double sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    return sum;
+  }
+
+  float lse_[kLanes], row_term_[kLanes];
+  float top_[kLanes], unit_log2_[kLanes], offset_log2_[kLanes];
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA
