@@ -232,7 +232,7 @@ def test_a_query_that_sees_no_key_may_be_nan(kernel, softcap):
 def workspace_sizes(x, precision, **options):
     for isa in _core.cpu_isas():
         forcing = {"precision": precision, "kernel": f"cpu_{isa}_{precision}"}
-        arguments = _options.sort_arguments(x, x, x, False, forcing | options)
+        arguments = _options.sort_arguments({"q": x, "k": x, "v": x}, False, forcing | options)
         yield _direct.call_of(*arguments).plan().workspace_bytes
 
 

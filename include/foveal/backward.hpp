@@ -7,7 +7,7 @@ namespace foveal {
 /// The gradients that only some calls have: descriptions in a problem, addresses in its buffers.
 template <class T>
 struct OptionalGradients {
-  T lse{};  ///< Given: float32 [batch, heads, queries].
+  T lse{};  ///< Given: contiguous float32 [batch, heads, queries].
   /// Wanted: contiguous float32 in their tensor's shape, summed over its axes of one element. The
   /// mask must be additive, and not a block mask.
   T bias{}, mask{}, sinks{};

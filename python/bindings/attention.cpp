@@ -9,6 +9,7 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
+#include "call.hpp"
 #include "core/extras.hpp"
 #include "core/validate.hpp"
 
@@ -19,11 +20,6 @@ namespace {
 
 constexpr const char* kOperation = "attention";
 constexpr const TensorChecks& kCheck = kAttentionChecks;
-
-struct Call {
-  AttentionProblem problem;
-  AttentionBuffers inputs;
-};
 
 Precision parse_precision(nb::handle object) {
   for (const Precision precision : {Precision::exact, Precision::balanced, Precision::fast}) {
@@ -90,14 +86,8 @@ T parse(const char* name, nb::handle object, const char* expected) {
   return value;
 }
 
-std::string parse_kernel(nb::handle object) {
-  if (text_of(object).empty()) {
-    kCheck.reject("kernel is ", shown(object), ". Pass None, or a name that foveal.explain lists.");
-  }
-  return std::string(text_of(object));
-}
-
-void parse_option(std::string_view name, nb::handle object, AttentionProblem& problem) {
+void parse_option(std::string_view name, nb::handle object, Call& call) {
+  AttentionProblem& problem = call.problem;
   if (name == "precision") {
     problem.precision = parse_precision(object);
   } else if (name == "causal") {
@@ -112,6 +102,10 @@ void parse_option(std::string_view name, nb::handle object, AttentionProblem& pr
     problem.scale = parse<double>("scale", object, "a number or None");
   } else if (name == "softcap") {
     problem.softcap = parse<double>("softcap", object, "a number or None");
+  } else if (name == "dropout") {
+    problem.dropout = parse<double>("dropout", object, "a probability");
+  } else if (name == "deterministic") {
+    call.deterministic = parse<bool>("deterministic", object, "True, False or None");
   } else if (name == "diagonal") {
     set_diagonal(problem, parse_diagonal(object));
   } else if (name == "window") {
@@ -151,8 +145,13 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
              .cpu_threads = cpu_threads},
             {q.data, k.data, v.data}};
   AttentionProblem& problem = call.problem;
-  problem.output = output.is_none() ? output_like(problem.query, problem.value)
-                                    : operand("out", output).description;
+  if (output.is_none()) {
+    problem.output = output_like(problem.query, problem.value);
+  } else {
+    const Tensor out = operand("out", output);
+    problem.output = out.description;
+    call.inputs.output = out.data;
+  }
   if (!output_dtype.is_none()) {
     const DType dtype = parse_dtype(kOperation, "out_dtype", text_of(output_dtype));
     if (!output.is_none() && dtype != problem.output.dtype) {
@@ -162,7 +161,7 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
     problem.output.dtype = dtype;
   }
   for (const auto& [name, fields] : extras) parse_extra(text_of(name), fields, call);
-  for (const auto& [name, object] : options) parse_option(text_of(name), object, problem);
+  for (const auto& [name, object] : options) parse_option(text_of(name), object, call);
   return call;
 }
 
@@ -176,6 +175,13 @@ void run(const AttentionPlan& plan, const Call& call, uintptr_t output, uintptr_
 }
 
 }  // namespace
+
+std::string parse_kernel(nb::handle object) {
+  if (text_of(object).empty()) {
+    kCheck.reject("kernel is ", shown(object), ". Pass None, or a name that foveal.explain lists.");
+  }
+  return std::string(text_of(object));
+}
 
 void bind_attention(nb::module_& module) {
   using nb::literals::operator""_a;

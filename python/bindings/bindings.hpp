@@ -5,6 +5,7 @@
 namespace foveal::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_backward(nanobind::module_& module);
 void bind_mask(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_system(nanobind::module_& module);

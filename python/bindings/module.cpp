@@ -28,6 +28,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   foveal::python::bind_attention(module);
+  foveal::python::bind_backward(module);
   foveal::python::bind_mask(module);
   foveal::python::bind_merge(module);
   foveal::python::bind_system(module);

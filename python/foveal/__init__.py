@@ -1,10 +1,12 @@
 """Fused attention at 8-bit speed."""
 
 from foveal._attention import Explanation, attention, explain
+from foveal._backward import Gradients, attention_backward, explain_backward
 from foveal._errors import BackendError, FovealError, InvalidArgumentError, UnsupportedError
 from foveal._merge import merge
 from foveal._nvrtc import prefer_pytorch_nvrtc as _prefer_pytorch_nvrtc
 from foveal._options import BlockMask, PreparedMask
+from foveal._packed import attention_packed
 from foveal._prepare import prepare_mask
 from foveal._sdpa import scaled_dot_product_attention
 
@@ -15,12 +17,16 @@ __all__ = [
     "BlockMask",
     "Explanation",
     "FovealError",
+    "Gradients",
     "InvalidArgumentError",
     "PreparedMask",
     "UnsupportedError",
     "__version__",
     "attention",
+    "attention_backward",
+    "attention_packed",
     "explain",
+    "explain_backward",
     "merge",
     "prepare_mask",
     "scaled_dot_product_attention",

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Literal, overload
 
+import torch
 from torch import Tensor
 
-from foveal import _direct, _operators
-from foveal._options import Options, Precision, sort_arguments
+from foveal import _autograd, _core, _direct, _operators
+from foveal._errors import InvalidArgumentError
+from foveal._options import Options, Precision, Tensors, Values, check_call, sort_arguments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,7 +40,8 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q @ k.mT) @ v, on the tensors' device and its current stream.
 
-    Every option is off unless given.
+    Every option is off unless given. Both results are differentiable, once, in q, k, v, bias,
+    sinks and a dense additive mask.
 
     Args:
         q: [batch, heads, queries, dim]. Strided views are read in place.
@@ -65,6 +68,12 @@ def attention(
         sinks: [heads] or [sequences, heads]: one more score in each row, with no value.
         q_scale, k_scale, v_scale: For FP8 inputs, the factor that gives their true values: a
             single element, [heads] or [sequences, heads].
+        dropout: The chance that a weight is dropped, after the softmax. The others are divided by
+            1 - dropout.
+        dropout_state: int64 [2] on q's device: the seed and the offset that decide what is dropped.
+            If None, they are drawn from `generator`, or from the device's default generator.
+        deterministic: Whether the backward pass must give the same bits on every run. None follows
+            `torch.use_deterministic_algorithms`.
         return_lse: Also return the natural log-sum-exp of the scaled scores, as float32
             [batch, heads, queries].
         out: Where to write the result. It may be q, and may overlap no other input.
@@ -76,13 +85,49 @@ def attention(
 
     Raises:
         InvalidArgumentError: The arguments do not fit together.
-        UnsupportedError: No kernel can run the call here, or an input needs a gradient.
+        UnsupportedError: No kernel can run the call here, or compute a gradient that is needed.
         BackendError: The CUDA driver or NVRTC is missing, or failed.
     """
-    tensors, values = sort_arguments(q, k, v, return_lse, options)
-    route = _operators.attend if _operators.are_needed(tensors) else _direct.attend
-    out, lse = route(tensors, values)
+    tensors, values = sort_arguments({"q": q, "k": k, "v": v}, return_lse, options)
+    return attend(tensors, values, check_call(tensors, values))
+
+
+def attend(
+    tensors: Tensors, values: Values, needs_gradients: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Runs a checked call by the cheapest route that serves it."""
+    if "dropout" in values or "generator" in values:
+        _settle_dropout(tensors, values, draw_dropout_state)
+    if _operators.are_needed(tensors):
+        out, lse = _operators.attend(tensors, values)
+    else:
+        out, lse = (_autograd.attend if needs_gradients else _direct.attend)(tensors, values)
     return out if lse is None else (out, lse)
+
+
+def draw_dropout_state(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """An ordinary random tensor, so graphs, checkpoints and compilers know how to treat it."""
+    if generator is None:
+        return torch.randint(2**62, (2,), device=like.device)
+    if not isinstance(generator, torch.Generator) or generator.device.type != like.device.type:
+        raise InvalidArgumentError(
+            f"attention: generator is no torch.Generator for {like.device.type}. Pass one, or None."
+        )
+    return torch.randint(2**62, (2,), device=like.device, generator=generator)
+
+
+def _settle_dropout(
+    tensors: Tensors, values: Values, draw: Callable[[Tensor, torch.Generator | None], Tensor]
+) -> None:
+    """Puts a state in the generator's place."""
+    generator = values.pop("generator", None)
+    if "dropout_state" not in tensors:
+        if values.get("dropout"):
+            tensors["dropout_state"] = draw(tensors["q" if "q" in tensors else "qkv"], generator)
+    elif generator is not None:
+        raise InvalidArgumentError(
+            "attention: with dropout_state, generator would not be used. Pass only one of them."
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,7 +155,14 @@ def explain(
 
     Nothing is compiled or run. Invalid arguments raise as they do in `attention`.
     """
-    found = _direct.call_of(*sort_arguments(q, k, v, return_lse, options)).explain()
+    tensors, values = sort_arguments({"q": q, "k": k, "v": v}, return_lse, options)
+    if check_call(tensors, values):
+        values["return_lse"] = True  # The backward pass needs it.
+    _settle_dropout(tensors, values, lambda like, _: like.new_empty(2, dtype=torch.int64))
+    return explanation_of(_direct.call_of(tensors, values).explain())
+
+
+def explanation_of(found: _core.Explanation) -> Explanation:
     chosen = found.chosen
     return Explanation(
         kernel=chosen.kernel if chosen else None,

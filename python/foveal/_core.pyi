@@ -27,6 +27,19 @@ class Plan:
     workspace_bytes: int
     def run(self, call: Call, out: int, lse: int, workspace: int, stream: int, /) -> None: ...
 
+class BackwardCall:
+    def plan(self) -> BackwardPlan: ...
+    def explain(self) -> Explanation: ...
+
+# `tensors` has lse, grad_out, grad_q, grad_k and grad_v, and any other gradients.
+def backward_call(
+    forward: Call, tensors: dict[str, TensorFields], kernel: str | None
+) -> BackwardCall: ...
+
+class BackwardPlan:
+    workspace_bytes: int
+    def run(self, call: BackwardCall, workspace: int, stream: int, /) -> None: ...
+
 def mask_summary_size(mask: TensorFields, block: tuple[int, int], /) -> int: ...
 def summarize_mask(
     mask: TensorFields,

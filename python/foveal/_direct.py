@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
 from foveal import _core
-from foveal._options import Tensors, Values
+from foveal._options import OPERANDS, Tensors, Values
 from foveal._tensors import address, current_stream, describe, dtype_name
 
 
@@ -21,6 +23,8 @@ def call_of(tensors: Tensors, values: Values) -> _core.Call:
 
 def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     """The output, and the log-sum-exp if it was asked for."""
+    if "k" not in tensors:
+        tensors = unpacked(tensors)
     call = call_of(tensors, values)
     plan = call.plan()
     q, out = tensors["q"], tensors.get("out")
@@ -35,6 +39,92 @@ def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     workspace = q.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
     plan.run(call, out.data_ptr(), address(lse), address(workspace), current_stream(q))
     return out, lse
+
+
+def unpacked(tensors: Tensors, prefix: str = "") -> Tensors:
+    """With views of q, k and v, or of their gradients, in place of a packed tensor."""
+    tensors = tensors.copy()
+    for name in ("kv", "qkv"):
+        if prefix + name in tensors:
+            parts = tensors.pop(prefix + name).unbind()
+            tensors.update({prefix + letter: x for letter, x in zip(name, parts, strict=True)})
+    return tensors
+
+
+def new_gradients(tensors: Tensors, values: Values, wanted: Sequence[str]) -> list[Tensor]:
+    """For each wanted name, the caller's `grad_<name>` or a new tensor."""
+    given = [tensors[f"grad_{name}"] for name in wanted if f"grad_{name}" in tensors]
+    dtype = given[0].dtype if given else values.get("gradient_dtype")
+    gradients = []
+    for name in wanted:
+        x = tensors[name]
+        if f"grad_{name}" in tensors:
+            gradients.append(tensors[f"grad_{name}"])
+        elif name in OPERANDS:
+            default = torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype
+            gradients.append(torch.empty_like(x, dtype=dtype or default))
+        else:
+            gradients.append(x.new_empty(x.shape, dtype=torch.float32))
+    return gradients
+
+
+def backward(tensors: Tensors, values: Values, wanted: Sequence[str]) -> list[Tensor]:
+    """`tensors` has the forward call's inputs, `output`, `lse`, `grad_out` and maybe `grad_lse`."""
+    gradients = new_gradients(tensors, values, wanted)
+    ready = _readable(tensors, lambda x: x.clone(memory_format=torch.contiguous_format))
+    call = _backward_call_of(ready, values, dict(zip(wanted, gradients, strict=True)))
+    plan, out = call.plan(), tensors["output"]
+    for name in wanted:
+        if f"grad_{name}" in tensors:
+            torch.autograd.graph.increment_version(tensors[f"grad_{name}"])
+    workspace_bytes = plan.workspace_bytes
+    workspace = out.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+    plan.run(call, address(workspace), current_stream(out))
+    return gradients
+
+
+def explain_backward(tensors: Tensors, values: Values, wanted: Sequence[str]) -> _core.Explanation:
+    gradients = dict(zip(wanted, new_gradients(tensors, values, wanted), strict=True))
+    ready = _readable(tensors, lambda x: x.new_empty(x.shape))
+    return _backward_call_of(ready, values, gradients).explain()
+
+
+def _readable(tensors: Tensors, make_dense: Callable[[Tensor], Tensor]) -> Tensors:
+    """Autograd hands over any strides. The core needs dense statistics, and Hopper aligned rows."""
+    tensors = tensors.copy()
+    for name in ("lse", "grad_lse"):
+        if name in tensors and (tensors[name].is_neg() or not tensors[name].is_contiguous()):
+            tensors[name] = make_dense(tensors[name])
+    grad_out = tensors["grad_out"]
+    if grad_out.is_neg() or (grad_out.is_cuda and not _has_aligned_rows(grad_out)):
+        tensors["grad_out"] = make_dense(grad_out)
+    return tensors
+
+
+def _has_aligned_rows(x: Tensor) -> bool:
+    if x.data_ptr() % 16 != 0:
+        return False
+    return x.is_contiguous() or (
+        x.stride(-1) == 1
+        and all(
+            size == 1 or (stride > 0 and stride * x.itemsize % 16 == 0)
+            for size, stride in zip(x.shape[:-1], x.stride(), strict=False)
+        )
+    )
+
+
+def _backward_call_of(tensors: Tensors, values: Values, gradients: Tensors) -> _core.BackwardCall:
+    """The call holds only addresses, so the tensors must outlive it."""
+    tensors = unpacked(unpacked(tensors | {f"grad_{n}": x for n, x in gradients.items()}), "grad_")
+    tensors["out"] = tensors.pop("output")
+    own = [name for name in tensors if name == "lse" or name.startswith("grad_")]
+    fields = {name: describe(tensors.pop(name)) for name in own}
+    values = values | {"return_lse": True}
+    values.pop("gradient_dtype", None)
+    kernel = values.pop("backward_kernel", None)
+    if values.get("deterministic") is None:
+        values["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    return _core.backward_call(call_of(tensors, values), fields, kernel)
 
 
 def compact_copy(mask: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal import _direct, _operators
+from foveal import _autograd, _direct, _operators
 from foveal._errors import InvalidArgumentError
 from foveal._tensors import check_tensors, name_parts
 
@@ -17,6 +17,8 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp that one call over the keys of all parts would give.
 
+    Both are differentiable, once, in the outputs and the lses.
+
     Args:
         outputs: For each of up to 32 parts, [batch, heads, queries, dim].
         lses: For each, what `return_lse=True` gave. A part with -inf saw no key, and is ignored.
@@ -25,6 +27,8 @@ def merge(
     parts = name_parts(outputs, lses)
     if len(outputs) == 0:
         raise InvalidArgumentError("merge: there are no parts. Pass at least one.")
-    check_tensors("merge", parts)
-    route = _operators.merge if _operators.are_needed(parts) else _direct.merge
+    needs_gradients = check_tensors("merge", parts, parts)
+    if _operators.are_needed(parts):
+        return _operators.merge(list(outputs), list(lses), out_dtype)
+    route = _autograd.merge if needs_gradients else _direct.merge
     return route(list(outputs), list(lses), out_dtype)

@@ -11,7 +11,6 @@ from torch import Tensor
 from foveal import _direct
 from foveal._errors import InvalidArgumentError
 from foveal._options import Tensors, Values, is_pair
-from foveal._tensors import check_tensors, name_parts
 
 # Saved programs hold calls to this schema, so a new argument goes last and has a default. Numbers
 # are Scalars, which may be symbolic and reach the core's checks with the type that they had.
@@ -23,7 +22,8 @@ _OPTIONS = """
     Scalar? window_left=None, Scalar? window_right=None, Scalar? mask_block_queries=None,
     Scalar? mask_block_keys=None, bool? bias_before_scale=None, Scalar? softcap=None,
     bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None,
-    Tensor? mask_summary=None
+    Tensor? mask_summary=None, Scalar? dropout=None, Tensor? dropout_state=None,
+    bool? deterministic=None
 """
 
 # Where these values go if they are strings. A schema has no unions, and Inductor has an argument of
@@ -37,6 +37,7 @@ _PAIRS = {
 _LIBRARY = torch.library.Library("foveal", "DEF")
 # The output's layout follows q's, so a compiler may not choose another for q.
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+_PARAMETER_NAMES: dict[str, list[str]] = {}
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
 
@@ -58,9 +59,29 @@ def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
         # By position: Dynamo takes a keyword `out` for one of PyTorch's, and wants it contiguous.
         q, k, v, out = [arguments.pop(name) for name in ("q", "k", "v", "out")]
         lse = torch.ops.foveal.attention_into.default(q, k, v, out, **arguments)
+    elif "k" not in arguments:
+        q, kv, qkv = [arguments.pop(name, None) for name in ("q", "kv", "qkv")]
+        out, lse = torch.ops.foveal.attention_packed.default(q, kv, qkv, **arguments)
     else:
         out, lse = torch.ops.foveal.attention.default(**arguments)
     return out, lse if values.get("return_lse") else None
+
+
+def backward(tensors: Tensors, values: Values, wanted: Sequence[str]) -> list[Tensor]:
+    """The operator returns new tensors, which are then copied to any that the caller gave."""
+    arguments = {**tensors, **_flatten(values), "wanted": " ".join(wanted)}
+    targets = [arguments.pop(f"grad_{name}", None) for name in wanted]
+    for name, target in zip(wanted, targets, strict=True):
+        if target is None:
+            continue
+        dtype = arguments.setdefault("gradient_dtype", target.dtype)
+        if target.shape != tensors[name].shape or target.dtype != dtype:
+            raise InvalidArgumentError(
+                f"attention_backward: grad_{name} does not fit. Give it the shape of {name}, and "
+                "the type of the other gradients."
+            )
+    gradients = torch.ops.foveal.attention_backward.default(**arguments)
+    return [x if to is None else to.copy_(x) for x, to in zip(gradients, targets, strict=True)]
 
 
 def merge(
@@ -91,7 +112,10 @@ def _flatten(values: Values) -> Values:
     return flat
 
 
-def _unflatten(arguments: dict[str, Any]) -> tuple[Tensors, Values]:
+def parse(operator: str, given: Sequence[Any]) -> tuple[Tensors, Values]:
+    """The call that an attention operator's arguments stand for."""
+    # Trailing defaults are left out.
+    arguments = dict(zip(_PARAMETER_NAMES[operator], given, strict=False))
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     values = {name: x for name, x in arguments.items() if x is not None and name not in tensors}
     for name, argument in _STRINGS.items():
@@ -105,6 +129,7 @@ def _unflatten(arguments: dict[str, Any]) -> tuple[Tensors, Values]:
 
 def _fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     """The core's `output_like` on symbolic sizes. The core validates the call when it runs."""
+    tensors = _direct.unpacked(tensors)
     q, v, out = tensors["q"], tensors["v"], tensors.get("out")
     if q.ndim != 4 or v.ndim != 4:
         raise InvalidArgumentError(
@@ -142,60 +167,78 @@ def _fake_prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tup
     return copy, mask.new_empty((summary_bytes + 15) // 16 * 4, dtype=torch.int32)
 
 
-def _define(
-    name: str,
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    check: Callable[..., None],
-) -> None:
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES))
+def lse_or_empty(out: Tensor, lse: Tensor | None) -> Tensor:
+    """Without `return_lse`, the log-sum-exp that an operator returns is empty."""
+    return out.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def register_autograd(name: str, differentiate: Callable[..., Any]) -> None:
+    """`differentiate` gives the operator's results, or None if no argument needs a gradient."""
     operator = getattr(torch.ops.foveal, name).default
 
-    def refuse_gradients(*arguments: Any) -> Any:
-        check(*arguments)
+    def run(*arguments: Any) -> Any:
+        if (results := differentiate(*arguments)) is not None:
+            return results
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
+    _LIBRARY.impl(name, run, "Autograd")
+
+
+def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES))
+    operator = getattr(torch.ops.foveal, name).default
     torch.library.register_kernel(operator, None, run, lib=_LIBRARY)
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
-    _LIBRARY.impl(name, refuse_gradients, "Autograd")
+
+
+def _schema_with_options(name: str, operands: str, returns: str) -> str:
+    parameters = " ".join(f"{operands}, {_OPTIONS}".split())
+    _PARAMETER_NAMES[name] = [x.split()[1].partition("=")[0] for x in parameters.split(",")]
+    return f"({parameters}) -> {returns}"
 
 
 def _define_attention(name: str, operands: str, returns: str) -> None:
-    """Without `return_lse`, the log-sum-exp that the operator returns is empty."""
-    parameters = " ".join(f"{operands}, {_OPTIONS}".split())
-    names = [parameter.split()[1].partition("=")[0] for parameter in parameters.split(",")]
-
-    def named(arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(names, arguments, strict=False))  # Trailing defaults are left out.
-
     def kernel(route: Callable[..., tuple[Tensor, Tensor | None]]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
-            tensors, values = _unflatten(named(arguments))
+            tensors, values = parse(name, arguments)
             out, lse = route(tensors, values)
-            lse = out.new_empty(0, dtype=torch.float32) if lse is None else lse
-            return lse if "out" in tensors else (out, lse)
+            return lse_or_empty(out, lse) if "out" in tensors else (out, lse_or_empty(out, lse))
 
         return run
 
-    def check(*arguments: Any) -> None:
-        tensors = {name: x for name, x in named(arguments).items() if isinstance(x, Tensor)}
-        check_tensors("attention", tensors)
+    schema = _schema_with_options(name, operands, returns)
+    _define(name, schema, kernel(_direct.attend), kernel(_fake_attend))
 
-    _define(
-        name, f"({parameters}) -> {returns}", kernel(_direct.attend), kernel(_fake_attend), check
-    )
+
+def _define_backward(name: str) -> None:
+    """It returns a gradient for each name in `wanted`, where spaces part them."""
+    operands = """
+        Tensor grad_out, Tensor output, Tensor lse, str wanted, Tensor? grad_lse=None,
+        Tensor? q=None, Tensor? k=None, Tensor? v=None, Tensor? kv=None, Tensor? qkv=None,
+        ScalarType? gradient_dtype=None, str? backward_kernel=None
+    """.strip()
+
+    def kernel(route: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        def run(*arguments: Any) -> list[Tensor]:
+            tensors, values = parse(name, arguments)
+            return route(tensors, values, values.pop("wanted").split())
+
+        return run
+
+    schema = _schema_with_options(name, operands, "Tensor[]")
+    _define(name, schema, kernel(_direct.backward), kernel(_direct.new_gradients))
 
 
 _define_attention("attention", "Tensor q, Tensor k, Tensor v", "(Tensor, Tensor)")
 _define_attention("attention_into", "Tensor q, Tensor k, Tensor v, Tensor(a!) out", "Tensor")
+_define_attention("attention_packed", "Tensor? q, Tensor? kv, Tensor? qkv", "(Tensor, Tensor)")
+_define_backward("attention_backward")
 _define(
     "merge",
     "(Tensor[] outputs, Tensor[] lses, ScalarType? out_dtype=None) -> (Tensor, Tensor)",
     _direct.merge,
     _direct.new_merged,
-    lambda outputs, lses, *_: check_tensors("merge", name_parts(outputs, lses)),
 )
 # The copy is made inside: an exported program does not guard strides, so a traced slice of an
 # expanded example would drop the rows of a later mask.
@@ -204,5 +247,4 @@ _define(
     "(Tensor mask, Scalar block_queries, Scalar block_keys) -> (Tensor, Tensor)",
     _direct.prepare_mask,
     _fake_prepare_mask,
-    lambda mask, *_: check_tensors("prepare_mask", {"mask": mask}),
 )

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from foveal._errors import InvalidArgumentError
-from foveal._tensors import check_tensors, is_causal_bias
+from foveal._errors import InvalidArgumentError, UnsupportedError
+from foveal._tensors import check_tensors, is_causal_bias, no_gradient
 
 Precision: TypeAlias = Literal["exact", "balanced", "fast"]
 Corner: TypeAlias = Literal["top_left", "bottom_right"]
@@ -20,6 +20,10 @@ Causal: TypeAlias = bool | Corner
 # The arguments of a call that were given, under the core's names.
 Tensors: TypeAlias = dict[str, Tensor]
 Values: TypeAlias = dict[str, Any]
+
+# A call has q, k and v, or a tensor that packs several of them and is named after those.
+OPERANDS = ("q", "k", "v", "kv", "qkv")
+DIFFERENTIABLE = frozenset([*OPERANDS, "bias", "mask", "sinks"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,8 +84,8 @@ _pytree.register_pytree_node(
 torch.serialization.add_safe_globals([PreparedMask])
 
 
-class Options(TypedDict, total=False):
-    """All keywords but `return_lse`, on which the result's type depends."""
+class SharedOptions(TypedDict, total=False):
+    """The keywords of both passes."""
 
     precision: Precision
     scale: float | None
@@ -99,6 +103,15 @@ class Options(TypedDict, total=False):
     q_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+    dropout: float
+    dropout_state: Tensor | None
+    deterministic: bool | None
+
+
+class Options(SharedOptions, total=False):
+    """All keywords of `attention` but `return_lse`, on which the result's type depends."""
+
+    generator: torch.Generator | None
     out: Tensor | None
     out_dtype: torch.dtype | None
     kernel: str | None
@@ -108,10 +121,9 @@ _TAKES_TENSOR = {name: "Tensor" in str(kind) for name, kind in Options.__annotat
 
 
 def sort_arguments(
-    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: Mapping[str, Any]
+    tensors: Tensors, return_lse: bool, options: Mapping[str, Any]
 ) -> tuple[Tensors, Values]:
-    """Parts the tensors from the plain values. The core checks what they hold."""
-    tensors = {"q": q, "k": k, "v": v}
+    """Adds the tensors among the options to `tensors`, apart from the plain values."""
     values: Values = {} if return_lse is False else {"return_lse": return_lse}
     for name, value in options.items():
         if name not in _TAKES_TENSOR:
@@ -140,8 +152,24 @@ def sort_arguments(
             )
         else:
             tensors[name] = value
-    check_tensors("attention", tensors)
     return tensors, values
+
+
+def check_call(tensors: Tensors, values: Values) -> bool:
+    """Whether an attention call needs gradients. The core checks what its arguments hold."""
+    if not check_tensors("attention", tensors, DIFFERENTIABLE):
+        return False
+    for name, tensor in tensors.items():
+        if tensor.requires_grad and tensor.dtype.itemsize == 1:
+            raise no_gradient("attention", name, "FP8")
+        if tensor.requires_grad and name == "mask" and "mask_block" in values:
+            raise no_gradient("attention", name, "a block mask")
+    if "out" in tensors:
+        raise UnsupportedError(
+            "attention: an input needs a gradient, which cannot pass through out=. "
+            "Leave out unset, or call it under torch.no_grad()."
+        )
+    return True
 
 
 def is_pair(value: object) -> bool:

@@ -38,17 +38,12 @@ def scaled_dot_product_attention(
         attn_mask: Boolean (true keeps) or added to the scores; broadcasts to
             [..., heads, queries, keys]. Or a `torch.nn.attention.bias.CausalBias`, or a
             `PreparedMask`.
-        dropout_p: Must be 0.
+        dropout_p: The chance that a weight is dropped. As in PyTorch, pass 0 outside training.
         is_causal: The first query sees the first key alone. A mask applies as well.
         scale: 1 / sqrt(dim) if None.
         enable_gqa: Lets each head of key and of value serve a run of query heads.
         precision: As in `attention`.
     """
-    if dropout_p != 0:
-        raise UnsupportedError(
-            f"{_NAME}: dropout_p is {dropout_p}, but there is no dropout. "
-            "Pass 0, as a model in eval() mode does."
-        )
     if not isinstance(is_causal, bool):
         raise InvalidArgumentError(f"{_NAME}: is_causal is {is_causal!r}. Pass True or False.")
     tensors = {"query": query, "key": key, "value": value}
@@ -60,7 +55,7 @@ def scaled_dot_product_attention(
         prepared, tensors["attn_mask"] = attn_mask, attn_mask._mask
     elif attn_mask is not None:
         tensors["attn_mask"] = attn_mask
-    check_tensors(_NAME, tensors)
+    check_tensors(_NAME, tensors, tensors)
     device = "cuda" if query.is_cuda else "cpu"
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
@@ -82,7 +77,9 @@ def scaled_dot_product_attention(
         q = q.expand(batch, outer[-1] if outer else 1, -1, -1)
         k, v = [x.expand(batch, -1, -1, -1) for x in _with_equal_heads(k, v, q.shape[1])]
     attn_mask = prepared if prepared is not None else mask[0] if mask else None
-    out = attention(q, k, v, mask=attn_mask, causal=causal, scale=scale, precision=precision)
+    out = attention(
+        q, k, v, mask=attn_mask, causal=causal, scale=scale, precision=precision, dropout=dropout_p
+    )
     return out if outer is None else out.view(*outer, *out.shape[2:])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +13,14 @@ from foveal import _core
 from foveal._errors import InvalidArgumentError, UnsupportedError
 
 
-def check_tensors(operation: str, tensors: Mapping[str, object]) -> None:
-    """Refuses what is no dense tensor, or needs a gradient. `torch.compile` traces this."""
+def check_tensors(
+    operation: str, tensors: Mapping[str, object], differentiable: Container[str] = ()
+) -> bool:
+    """Whether any needs a gradient, as only the `differentiable` ones may. All must be dense.
+
+    `torch.compile` traces this.
+    """
+    needs_gradients = False
     grad_enabled = torch.is_grad_enabled()
     may_be_dual = forward_ad._current_level >= 0
     for name, tensor in tensors.items():
@@ -22,17 +28,40 @@ def check_tensors(operation: str, tensors: Mapping[str, object]) -> None:
             raise InvalidArgumentError(
                 f"{operation}: {name} is a {type(tensor).__name__}. Pass a torch.Tensor."
             )
-        if (grad_enabled and tensor.requires_grad) or (
-            may_be_dual and forward_ad.unpack_dual(tensor).tangent is not None
-        ):
+        if grad_enabled and tensor.requires_grad:
+            needs_gradients = True
+            if name not in differentiable:
+                raise no_gradient(operation, name)
+        if may_be_dual and forward_ad.unpack_dual(tensor).tangent is not None:
             raise UnsupportedError(
-                f"{operation}: {name} needs a gradient, but there is no backward pass. "
-                f"Call it under torch.no_grad(), or pass {name}.detach()."
+                f"{operation}: {name} needs a gradient in forward mode, but there is only a "
+                f"backward pass. Use that, or pass {name}.detach()."
             )
         if tensor.layout != torch.strided or tensor.is_nested:
             raise UnsupportedError(
                 f"{operation}: {name} is sparse or nested. Pass a plain dense copy."
             )
+    if needs_gradients and _is_under_functorch():
+        raise UnsupportedError(
+            f"{operation}: an input needs a gradient inside a torch.func transform. "
+            "Use backward() or torch.autograd.grad, outside the transform."
+        )
+    return needs_gradients
+
+
+def _is_under_functorch() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def no_gradient(operation: str, name: str, kind: str = "it") -> UnsupportedError:
+    if operation == "attention_backward":
+        cause = "there is no double backward"
+    else:
+        cause = f"none is computed for {kind}"
+    return UnsupportedError(
+        f"{operation}: {name} needs a gradient, but {cause}. "
+        f"Call it under torch.no_grad(), or pass {name}.detach()."
+    )
 
 
 def is_causal_bias(mask: object) -> bool:

@@ -3,31 +3,16 @@
 #include <algorithm>
 
 #include "core/problem.hpp"
+#include "core/validate.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/ops/backend.hpp"
 
 namespace foveal {
 namespace {
 
-const Kernel& kernel_named(const std::string& name) {
-  std::vector<std::string> names;
-  for (const auto& kernel : kernel_table()) {
-    if (kernel->name() == name) return *kernel;
-    names.push_back(kernel->name());
-  }
-  fail(ErrorCode::invalid_argument, "attention: there is no kernel \"", name,
-       "\". Leave kernel unset, or pass one of ", join(names), ".");
-}
-
 /// Whether the call is addressed to this kernel at all.
 Refusal why_excluded(const Kernel& kernel, const AttentionProblem& problem, Device device) {
-  if (!problem.kernel.empty() && problem.kernel != kernel.name()) {
-    return refuse("kernel=\"", problem.kernel, "\" was asked for");
-  }
-  if (kernel.device_kind() != device.kind) {
-    return refuse("runs on ", kernel.device_kind() == DeviceKind::cpu ? "a CPU" : "a CUDA GPU",
-                  ", but the tensors are on ", name_of(device));
-  }
+  if (auto reason = why_not_addressed(kernel, problem.kernel, device)) return reason;
   if (kernel.precision() > problem.precision) {
     return refuse("is too coarse for precision=\"", name_of(problem.precision),
                   "\"; it needs precision=\"", name_of(kernel.precision()), "\"");
@@ -41,10 +26,11 @@ Refusal why_unable(const Kernel& kernel, const AttentionProblem& problem,
   return kernel.why_not(problem, device);
 }
 
-/// The first able kernel that expects to be fastest; failing that, the last able one.
+}  // namespace
+
 const Kernel* find_kernel(const AttentionProblem& problem, const DeviceInfo& device) {
   if (!problem.kernel.empty()) {
-    const Kernel& forced = kernel_named(problem.kernel);
+    const Kernel& forced = kernel_named(kAttentionChecks, kernel_table(), problem.kernel);
     return why_unable(forced, problem, device) ? nullptr : &forced;
   }
   const Kernel* able = nullptr;
@@ -56,8 +42,6 @@ const Kernel* find_kernel(const AttentionProblem& problem, const DeviceInfo& dev
   }
   return able;
 }
-
-}  // namespace
 
 const KernelList& kernel_table() {
   // Never destroyed: other threads may still be running plans at exit.
@@ -97,9 +81,14 @@ const Kernel& choose_kernel(const AttentionProblem& problem, const DeviceInfo& d
     reasons +=
         concat("  ", kernel->name(), ": ", why_unable(*kernel, problem, device).value_or(""), "\n");
   }
-  fail(ErrorCode::unsupported, "attention: ", forced ? "the forced kernel cannot" : "no kernel can",
-       " run q ", describe(problem.query), " on ", name_of(device.device), " (", device.name,
-       ").\n", reasons,
+  fail_without_kernel("attention", forced, problem.query, device, reasons);
+}
+
+void fail_without_kernel(const char* operation, bool forced, const TensorDesc& query,
+                         const DeviceInfo& device, const std::string& reasons) {
+  fail(ErrorCode::unsupported, operation, ": ",
+       forced ? "the forced kernel cannot" : "no kernel can", " run q ", describe(query), " on ",
+       name_of(device.device), " (", device.name, ").\n", reasons,
        forced ? "Meet that need, or leave kernel unset."
               : "Meet one kernel's need, or use PyTorch's scaled_dot_product_attention here.");
 }

@@ -57,6 +57,24 @@ int64_t stride_bytes(const TensorDesc& tensor, size_t axis) {
   return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
 }
 
+int64_t element_count(const TensorDesc& tensor) {
+  return tensor.batch() * tensor.heads() * tensor.tokens() * tensor.dim();
+}
+
+TensorDesc dense_floats(Device device, const std::array<int64_t, 4>& shape) {
+  TensorDesc tensor{.dtype = DType::float32, .device = device, .shape = shape};
+  uint64_t stride = 1;  // Unsigned: the shape may not be validated yet.
+  for (const int axis : {3, 2, 1, 0}) {
+    tensor.strides[axis] = static_cast<int64_t>(stride);
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return tensor;
+}
+
+TensorDesc lse_like(const TensorDesc& query) {
+  return dense_floats(query.device, {1, query.batch(), query.heads(), query.tokens()});
+}
+
 double scale_of(const AttentionProblem& problem) {
   return problem.scale.value_or(1 / std::sqrt(static_cast<double>(problem.query.dim())));
 }

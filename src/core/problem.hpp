@@ -5,7 +5,7 @@
 #include <string>
 
 #include "common/sequences.hpp"
-#include "foveal/attention.hpp"
+#include "foveal/backward.hpp"
 
 namespace foveal {
 
@@ -25,6 +25,14 @@ inline constexpr int64_t kMaxTokens = (int64_t{1} << 30) - 1024;
 /// Zero for an axis of one element, whose stride may be anything.
 [[nodiscard]] int64_t stride_bytes(const TensorDesc& tensor, size_t axis);
 
+[[nodiscard]] int64_t element_count(const TensorDesc& tensor);
+
+/// Contiguous float32.
+[[nodiscard]] TensorDesc dense_floats(Device device, const std::array<int64_t, 4>& shape);
+
+/// Contiguous float32 [1, batch, heads, queries].
+[[nodiscard]] TensorDesc lse_like(const TensorDesc& query);
+
 /// The factor on Q·K, in natural-log units.
 [[nodiscard]] double scale_of(const AttentionProblem& problem);
 
@@ -36,6 +44,7 @@ inline constexpr int64_t kMaxTokens = (int64_t{1} << 30) - 1024;
 
 struct ProblemHash {
   size_t operator()(const AttentionProblem& problem) const;
+  size_t operator()(const BackwardProblem& problem) const { return (*this)(problem.forward); }
 };
 
 }  // namespace foveal

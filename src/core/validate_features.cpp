@@ -139,6 +139,22 @@ void check_head_tables(const AttentionProblem& problem) {
   }
 }
 
+void check_dropout(const AttentionProblem& problem) {
+  if (std::isnan(problem.dropout) || problem.dropout < 0 || problem.dropout > 1) {
+    kCheck.reject("dropout is ", problem.dropout, ". Pass a probability, from 0 to 1.");
+  }
+  if (const auto& state = problem.extras.dropout_state) {
+    kCheck.dtype("dropout_state", *state, {DType::int64});
+    if (state->shape != Shape{1, 1, 1, 2}) {
+      kCheck.reject("dropout_state is ", short_shape(state->shape),
+                    ", but must be [2]. Pass a seed and an offset.");
+    }
+  } else if (problem.dropout > 0) {
+    kCheck.reject("dropout is ", problem.dropout, ", but there is no dropout_state. ",
+                  "Pass a seed and an offset, the same in both passes.");
+  }
+}
+
 }  // namespace
 
 void validate_features(const AttentionProblem& problem) {
@@ -152,6 +168,7 @@ void validate_features(const AttentionProblem& problem) {
   check_diagonal(problem);
   check_mask_and_bias(problem);
   check_head_tables(problem);
+  check_dropout(problem);
   using Limits = std::numeric_limits<float>;
   if (const auto cap = problem.softcap;
       cap && (std::isnan(*cap) || *cap < Limits::min() || *cap > Limits::max())) {

@@ -1,0 +1,1 @@
+"""The calls of other attention libraries, run by foveal."""

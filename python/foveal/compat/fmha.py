@@ -1,0 +1,223 @@
+"""The `fwd` and `bwd` calls of TensorRT-LLM's packed training kernels.
+
+qkv is [tokens, 3, heads, dim], with sequence b in rows cu_seqlens[b] to cu_seqlens[b + 1] - 1; or,
+with `is_sequences_interleaved`, [max_seq_len, batch, 3, heads, dim]. `is_heads_interleaved`, which
+upstream fixes when it is built, exchanges the 3 and the heads. Neither call joins autograd.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from foveal._attention import attention, draw_dropout_state
+from foveal._backward import attention_backward
+from foveal._errors import InvalidArgumentError, UnsupportedError
+from foveal._options import SharedOptions
+from foveal._tensors import check_tensors
+
+__all__ = ["alibi_slopes", "bwd", "fwd"]
+
+
+def alibi_slopes(heads: int, device: torch.device | str | None = None) -> Tensor:
+    """The float32 slopes that `has_alibi` applies."""
+    n = 1 << max(heads.bit_length() - 1, 0)
+    head = torch.arange(heads, dtype=torch.float64, device=device)
+    return torch.where(head < n, -8 * (head + 1) / n, -4 * (2 * (head - n) + 1) / n).exp2().float()
+
+
+@torch.no_grad()
+def fwd(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    p_dropout: float,
+    max_seq_len: int,
+    is_training: bool,
+    is_nl: bool,
+    is_sequences_interleaved: bool,
+    is_causal: bool,
+    has_alibi: bool,
+    generator: torch.Generator | None = None,
+    *,
+    is_heads_interleaved: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns out, lse, seeds, and an empty tensor in place of upstream's scores.
+
+    out is qkv without its axis of 3, and lse is float32 [batch, heads, max_seq_len]. Dropout
+    applies only with `is_training`. `is_nl` asks upstream to split heads among blocks, which foveal
+    always may, so both values give the same bits.
+    """
+    del is_nl
+    check_tensors("fwd", {"qkv": qkv, "cu_seqlens": cu_seqlens}, ("qkv",))
+    layout = _Layout(
+        "fwd", qkv, cu_seqlens, max_seq_len, is_sequences_interleaved, is_heads_interleaved
+    )
+    options = layout.options(p_dropout, is_causal, has_alibi)
+    if is_training and p_dropout > 0:
+        seeds = options["dropout_state"] = draw_dropout_state(qkv, generator)
+    else:
+        seeds, options["dropout"] = qkv.new_zeros(2, dtype=torch.int64), 0.0
+    out = qkv.new_empty(layout.out_shape)
+    q, k, v = layout.operands(qkv)
+    _, lse = attention(q, k, v, out=layout.by_head(out), return_lse=True, **options)
+    return layout.without_padding(out), layout.lse_by_sequence(lse), seeds, qkv.new_empty(0)
+
+
+@torch.no_grad()
+def bwd(
+    d_out: Tensor,
+    out: Tensor,
+    qkv: Tensor,
+    lse: Tensor,
+    seeds: Tensor,
+    cu_seqlens: Tensor,
+    p_dropout: float,
+    max_seq_len: int,
+    save_dp: bool,
+    is_sequences_interleaved: bool,
+    is_causal: bool,
+    has_alibi: bool,
+    generator: torch.Generator | None = None,
+    *,
+    is_heads_interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns dqkv in qkv's layout, and an empty tensor in place of upstream's score gradients.
+
+    `seeds` alone decides what was dropped, so nothing is drawn from `generator`. After a forward
+    call without `is_training`, pass a `p_dropout` of 0.
+    """
+    del generator
+    tensors = {"d_out": d_out, "out": out, "qkv": qkv, "lse": lse, "cu_seqlens": cu_seqlens}
+    check_tensors("bwd", tensors, tensors)
+    if save_dp:
+        raise UnsupportedError("bwd: the scores' gradients are never stored. Pass save_dp=False.")
+    layout = _Layout(
+        "bwd", qkv, cu_seqlens, max_seq_len, is_sequences_interleaved, is_heads_interleaved
+    )
+    for name in ("d_out", "out", "lse"):
+        needed = layout.lse_shape if name == "lse" else layout.out_shape
+        if tensors[name].shape != needed:
+            raise InvalidArgumentError(
+                f"bwd: {name} has shape {list(tensors[name].shape)}. Pass {list(needed)}, "
+                "as fwd returns."
+            )
+    options = layout.options(p_dropout, is_causal, has_alibi)
+    options["dropout_state"] = seeds if p_dropout > 0 else None
+    dqkv = torch.empty_like(qkv)
+    q, k, v = layout.operands(layout.without_padding(qkv))
+    grad_q, grad_k, grad_v = layout.operands(dqkv)
+    attention_backward(
+        layout.by_head(layout.without_padding(d_out)),
+        q,
+        k,
+        v,
+        layout.by_head(out),
+        layout.lse_by_token(lse),
+        grad_q=grad_q,
+        grad_k=grad_k,
+        grad_v=grad_v,
+        **options,
+    )
+    return dqkv, qkv.new_empty(0)
+
+
+class _Layout:
+    """Between upstream's tensors and foveal's. It never reads the offsets on the host."""
+
+    def __init__(
+        self,
+        operation: str,
+        qkv: Tensor,
+        cu_seqlens: Tensor,
+        max_seq_len: int,
+        sequences_interleaved: bool,
+        heads_interleaved: bool,
+    ) -> None:
+        self._operation, self._interleaved = operation, sequences_interleaved
+        self._offsets, self._part_axis = cu_seqlens, -2 if heads_interleaved else -3
+        if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0 or max_seq_len < 0:
+            raise InvalidArgumentError(
+                f"{operation}: cu_seqlens has shape {list(cu_seqlens.shape)}, and max_seq_len is "
+                f"{max_seq_len}. Pass [batch + 1] offsets, and the longest length."
+            )
+        batch = len(cu_seqlens) - 1
+        rows = (max_seq_len, batch) if sequences_interleaved else qkv.shape[:1]
+        if qkv.shape[:-3] != rows or qkv.ndim < 4 or qkv.shape[self._part_axis] != 3:
+            raise InvalidArgumentError(
+                f"{operation}: qkv has shape {list(qkv.shape)}, but these flags need ["
+                f"{f'{max_seq_len}, {batch}' if sequences_interleaved else 'tokens'}, "
+                f"{'heads, 3' if heads_interleaved else '3, heads'}, dim]. Match the flags to it."
+            )
+        self._lengths = cu_seqlens.diff()
+        if not sequences_interleaved and qkv.is_cpu and (self._lengths > max_seq_len).any():
+            raise InvalidArgumentError(
+                f"{operation}: a sequence is longer than max_seq_len, {max_seq_len}. Raise it."
+            )
+        self.out_shape = qkv.select(self._part_axis, 0).shape
+        self.lse_shape = torch.Size((batch, self.out_shape[-2], max_seq_len))
+
+    def options(self, p_dropout: float, is_causal: bool, has_alibi: bool) -> SharedOptions:
+        if not 0 <= p_dropout < 1:
+            raise InvalidArgumentError(
+                f"{self._operation}: p_dropout is {p_dropout}. Pass at least 0, and less than 1."
+            )
+        if has_alibi and not is_causal:
+            raise UnsupportedError(
+                f"{self._operation}: has_alibi needs is_causal. For ALiBi on both sides, pass "
+                "alibi_slopes to foveal.attention."
+            )
+        options: SharedOptions = {
+            "causal": "top_left" if is_causal else False,
+            "dropout": p_dropout,
+        }
+        if self._interleaved:
+            options["key_lengths"] = self._lengths
+        else:
+            options["cu_seqlens"] = self._offsets
+        if has_alibi:
+            options["alibi_slopes"] = alibi_slopes(self.out_shape[-2], self._offsets.device)
+        return options
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """A tensor of out's shape, viewed as [batch, heads, tokens, dim]."""
+        return x.permute(1, 2, 0, 3) if self._interleaved else x.transpose(0, 1)[None]
+
+    def operands(self, qkv: Tensor) -> list[Tensor]:
+        return [self.by_head(x) for x in qkv.unbind(self._part_axis)]
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """With zeros past the end of each interleaved sequence, whose rows count as queries."""
+        if not self._interleaved:
+            return x
+        padding = self._padding().T
+        return x.masked_fill(padding[(..., *[None] * (x.ndim - 2))], 0)
+
+    def lse_by_sequence(self, lse: Tensor) -> Tensor:
+        if self._interleaved:
+            return lse
+        tokens = self.out_shape[0]
+        token = self._offsets[:-1, None] + torch.arange(self.lse_shape[2], device=lse.device)
+        padded = torch.nn.functional.pad(lse[0], (0, 1), value=-math.inf)
+        token = token.masked_fill(self._padding(), tokens).clamp(0, tokens)
+        return padded[:, token].transpose(0, 1).contiguous()
+
+    def lse_by_token(self, lse: Tensor) -> Tensor:
+        if self._interleaved:
+            # Large enough that a row of padding, whose query is now 0, weighs nothing.
+            return lse.masked_fill(self._padding()[:, None], 1e30)
+        batch, heads, longest = self.lse_shape
+        token = torch.arange(self.out_shape[0], dtype=self._offsets.dtype, device=lse.device)
+        if batch * longest == 0:
+            return lse.new_full((1, heads, len(token)), -math.inf)
+        starts = self._offsets.contiguous()
+        sequence = (torch.searchsorted(starts, token, right=True) - 1).clamp(0, batch - 1)
+        found = lse.transpose(0, 1)[:, sequence, (token - starts[sequence]).clamp(0, longest - 1)]
+        return found.masked_fill((token < starts[0]) | (token >= starts[-1]), -math.inf)[None]
+
+    def _padding(self) -> Tensor:
+        """[batch, max_seq_len]"""
+        return (
+            torch.arange(self.lse_shape[2], device=self._lengths.device) >= self._lengths[:, None]
+        )

@@ -1,0 +1,144 @@
+// The public entry points of the backward pass.
+#include "foveal/backward.hpp"
+
+#include "core/backward_planner.hpp"
+#include "core/plan_support.hpp"
+#include "core/validate.hpp"
+#include "core/workspace.hpp"
+
+namespace foveal {
+namespace {
+
+/// Weights recomputed from exact scores do not sum to 1 under an 8-bit kernel's log-sum-exp. So
+/// this first makes an exact output and log-sum-exp, in the workspace.
+class AfterExactRerun final : public BackwardLauncher {
+ public:
+  AfterExactRerun(const AttentionProblem& exact, std::unique_ptr<BackwardLauncher> backward)
+      : forward_(exact),
+        backward_(std::move(backward)),
+        output_(layout_.reserve_for<std::byte>(element_count(exact.output) *
+                                               size_of(exact.output.dtype))),
+        lse_(layout_.reserve_for<float>(element_count(lse_like(exact.query)))),
+        forward_scratch_(layout_.reserve_for<std::byte>(forward_.workspace_bytes())),
+        backward_scratch_(layout_.reserve_for<std::byte>(backward_->workspace_bytes())) {}
+
+  [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
+
+  void run(const BackwardBuffers& given, void* stream) const override {
+    BackwardBuffers buffers = given;
+    buffers.forward.output = output_.in(given.workspace);
+    buffers.forward.lse = lse_.in(given.workspace);
+    buffers.forward.workspace = forward_scratch_.in(given.workspace);
+    buffers.workspace = backward_scratch_.in(given.workspace);
+    forward_.run(buffers.forward, stream);
+    backward_->run(buffers, stream);
+  }
+
+ private:
+  AttentionPlan forward_;
+  std::unique_ptr<BackwardLauncher> backward_;
+  WorkspaceLayout layout_;
+  WorkspaceLayout::Part<std::byte> output_;
+  WorkspaceLayout::Part<float> lse_;
+  WorkspaceLayout::Part<std::byte> forward_scratch_, backward_scratch_;
+};
+
+/// With no batch or no query heads, K, V and the terms that broadcast may still have elements.
+/// Attention over no keys writes their zeros, on any device and with any strides.
+class ZeroGradients final : public BackwardLauncher {
+ public:
+  explicit ZeroGradients(const BackwardProblem& problem)
+      : plans_{fill_of(problem.key_gradient), fill_of(problem.value_gradient),
+               fill_of(column_of(problem.optional.bias)), fill_of(column_of(problem.optional.mask)),
+               fill_of(column_of(problem.optional.sinks))} {}
+
+  [[nodiscard]] size_t workspace_bytes() const override {
+    size_t bytes = 0;
+    for (const auto& plan : plans_) bytes = larger(bytes, plan ? plan->workspace_bytes() : 0);
+    return bytes;
+  }
+
+  void run(const BackwardBuffers& buffers, void* stream) const override {
+    const std::array<void*, kTensors> addresses{buffers.key_gradient, buffers.value_gradient,
+                                                buffers.optional.bias, buffers.optional.mask,
+                                                buffers.optional.sinks};
+    for (size_t i = 0; i < kTensors; ++i) {
+      if (const auto& plan = plans_[i]) {
+        plan->run({.query = addresses[i], .output = addresses[i], .workspace = buffers.workspace},
+                  stream);
+      }
+    }
+  }
+
+ private:
+  static constexpr size_t kTensors = 5;
+
+  /// A contiguous tensor, viewed with a head dim of 1.
+  static TensorDesc column_of(const std::optional<TensorDesc>& tensor) {
+    if (!tensor) return {};
+    TensorDesc column = dense_floats(
+        tensor->device, {tensor->batch() * tensor->heads(), tensor->tokens(), tensor->dim(), 1});
+    column.alignment_bytes = tensor->alignment_bytes;
+    return column;
+  }
+
+  static std::optional<AttentionPlan> fill_of(const TensorDesc& tensor) {
+    if (tensor.empty()) return std::nullopt;
+    TensorDesc no_keys = tensor;
+    no_keys.shape[2] = 0;
+    return AttentionPlan({.query = tensor, .key = no_keys, .value = no_keys, .output = tensor});
+  }
+
+  std::array<std::optional<AttentionPlan>, kTensors> plans_;
+};
+
+/// The problem as a backward kernel sees it.
+BackwardProblem with_forward(BackwardProblem problem,
+                             const std::optional<AttentionProblem>& rerun) {
+  if (rerun) problem.forward = *rerun;
+  return problem;
+}
+
+}  // namespace
+
+struct BackwardPlan::State {
+  BackwardProblem problem;
+  const BackwardKernel* kernel;
+  std::unique_ptr<BackwardLauncher> launcher;
+};
+
+BackwardPlan::BackwardPlan(const BackwardProblem& problem)
+    : state_(cached_state<State>(problem, [&] {
+        validate(problem);
+        const TensorDesc& query = problem.forward.query;
+        const DeviceInfo& device = info_of(query.device);
+        const auto rerun = exact_rerun_of(problem.forward, device);
+        const BackwardProblem seen = with_forward(problem, rerun);
+        const BackwardKernel& kernel = choose_kernel(seen, device);
+        if (query.batch() == 0 || query.heads() == 0) {
+          return State{problem, &kernel, std::make_unique<ZeroGradients>(problem)};
+        }
+        auto launcher = kernel.prepare(seen, device);
+        if (rerun) launcher = std::make_unique<AfterExactRerun>(*rerun, std::move(launcher));
+        return State{problem, &kernel, std::move(launcher)};
+      })) {}
+
+const BackwardProblem& BackwardPlan::problem() const { return state_->problem; }
+
+std::string_view BackwardPlan::kernel() const { return state_->kernel->name(); }
+
+size_t BackwardPlan::workspace_bytes() const { return state_->launcher->workspace_bytes(); }
+
+void BackwardPlan::run(const BackwardBuffers& buffers, void* stream) const {
+  validate(state_->problem, buffers, workspace_bytes());
+  check_lengths(state_->problem.forward, buffers.forward.extras, stream);
+  state_->launcher->run(buffers, stream);
+}
+
+Explanation explain(const BackwardProblem& problem) {
+  validate(problem);
+  const DeviceInfo& device = info_of(problem.forward.query.device);
+  return explain(with_forward(problem, exact_rerun_of(problem.forward, device)), device);
+}
+
+}  // namespace foveal
