@@ -14,7 +14,7 @@ import torch
 
 import foveal
 from foveal import _core
-from foveal._cli import contenders, inputs, layers, main, shapes
+from foveal._cli import contenders, inputs, layers, main, meters, shapes
 from support.kernels import PRECISIONS
 from support.processes import run_python
 from support.reference import reference
@@ -37,6 +37,13 @@ def command(capsys):
         return errors if status else output
 
     return run
+
+
+@pytest.fixture
+def quick_meters(monkeypatch):
+    """One call for each timing."""
+    monkeypatch.setattr(meters, "burst_ms", meters.wall_ms)
+    monkeypatch.setattr(meters, "sustained_ms", meters.wall_ms)
 
 
 def results_by(key, report):
@@ -130,6 +137,55 @@ def test_bench_gives_a_feature_to_foveal_to_sdpa_and_to_the_reference(command, d
         assert result["burst_tflops"] * result["burst_ms"] * 1e9 == pytest.approx(flops)
 
 
+TRAINING_SHAPES = ("2,4/2,100,32,causal", "1,2,70x90,32/16,bias", "1,2,100,32,causal,packed")
+
+
+@pytest.mark.parametrize(("which", "work"), [("backward", 2.5), ("both", 3.5)])
+def test_bench_times_and_checks_gradients(command, device, quick_meters, which, work):
+    options = ("--device", device, "--precisions", "exact", "--peers", "sdpa-math", "--json")
+    report = json.loads(command("bench", "--pass", which, "--shapes", *TRAINING_SHAPES, *options))
+    assert (report["pass"], len(report["results"])) == (which, 2 * len(TRAINING_SHAPES))
+    for result in report["results"]:
+        assert 0 < result["error_percent"] < 1
+        flops = inputs.generate(shapes.parse(result["shape"]), device, torch.bfloat16).flops()
+        assert result["burst_tflops"] * result["burst_ms"] * 1e9 == pytest.approx(work * flops)
+        if result["contender"] == "exact":
+            assert result["kernel"].endswith("_backward")
+            assert ("_exact + " in result["kernel"]) == (which == "both")
+
+
+def test_bench_passes_on_dropout_and_determinism(command, quick_meters, monkeypatch):
+    seen = set()
+    attention, sdpa = foveal.attention, torch.nn.functional.scaled_dot_product_attention
+
+    def watch_ours(*operands, **options):
+        seen.add(("ours", options["dropout"], options["deterministic"]))
+        return attention(*operands, **options)
+
+    def watch_sdpa(*operands, **options):
+        seen.add(("sdpa", options["dropout_p"], torch.are_deterministic_algorithms_enabled()))
+        return sdpa(*operands, **options)
+
+    monkeypatch.setattr(foveal, "attention", watch_ours)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch_sdpa)
+    options = ("--device", "cpu", "--peers", "sdpa-math", "--pass", "both", "--deterministic")
+    report = command("bench", "--shapes", "1,2,64,32,causal,dropout", *options, "--json")
+    assert seen == {("ours", 0.1, True), ("sdpa", 0.1, True)}
+    assert not torch.are_deterministic_algorithms_enabled()
+    for result in json.loads(report)["results"]:
+        assert result["why_not"] is result["error_percent"] is None
+
+
+def test_bench_says_why_a_peer_has_no_backward_pass(command, monkeypatch):
+    module = types.ModuleType("sageattention")
+    module.__spec__ = importlib.machinery.ModuleSpec(module.__name__, None)
+    module.sageattn = lambda q, k, v, is_causal: q.detach()
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    options = ("--device", "cpu", "--peers", "sage", "--precisions", "exact", "--pass", "backward")
+    results = results_by("contender", command(*QUICK_BENCH, *options, "--json"))
+    assert "grad" in results["sage"]["why_not"]
+
+
 def named_options(name):
     """For one head and one channel, which keeps the tensors small."""
     shape = dataclasses.replace(shapes.parse(name), heads=1, kv_heads=1, dim=1, value_dim=1)
@@ -211,6 +267,7 @@ def test_bench_times_first_calls_in_new_processes(command):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
+        (["bench", "--deterministic"], 1, "--pass backward"),
         (["bench", "--shapes", "huge"], 2, "one of long, wan"),
         (["bench", "--shapes", "1,0,64,64"], 2, "not a shape"),
         (["bench", "--shapes", "1,4/3,64,64"], 2, "multiple of KV_HEADS"),

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import torch
 
 import foveal
-from foveal._cli import arguments, bench_report, contenders, first_call, output, shapes
+from foveal._cli import arguments, bench_report, contenders, first_call, output, passes, shapes
 from foveal._cli.info import describe_device
 from foveal._cli.kernels import PRECISIONS
 from foveal._cli.measurement import Measurement, compare_with_dense, measure
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_TITLE_ENDINGS = {"forward": "", "backward": ", backward", "both": ", forward and backward"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"default on a GPU: {' '.join(shapes.NAMED['cuda'])}; "
         f"on a CPU: {' '.join(shapes.NAMED['cpu'])}; "
         f"other names: {' '.join(shapes.NAMED['on request'])}",
+    )
+    parser.add_argument(
+        "--pass",
+        dest="which",
+        choices=list(passes.WORK),
+        default="forward",
+        help="what to time; backward finds the gradients of q, k and v",
+    )
+    parser.add_argument(
+        "--deterministic",
+        action="store_true",
+        help="ask every backward pass for the same bits on each run",
     )
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument(
@@ -68,7 +81,15 @@ def _measure_all(
         task = progress.add_task("", total=len(chosen_shapes) * len(field))
         for shape in chosen_shapes:
             progress.update(task, description=shape.name, refresh=True)
-            for result in measure(shape, field, device, dtype, not options.no_sustained):
+            for result in measure(
+                shape,
+                field,
+                device,
+                dtype,
+                which=options.which,
+                deterministic=options.deterministic,
+                sustained=not options.no_sustained,
+            ):
                 progress.update(task, advance=1, refresh=True)
                 yield result
 
@@ -77,9 +98,14 @@ def run(options: argparse.Namespace) -> None:
     arguments.require("bench", "rich", *(["matplotlib"] if options.plot else []))
     if options.plot and options.plot.suffix not in _PLOT_SUFFIXES:
         raise arguments.CommandError(f"--plot needs a name ending in {', '.join(_PLOT_SUFFIXES)}.")
+    if options.deterministic and options.which == "forward":
+        raise arguments.CommandError(
+            "--deterministic is about gradients. Add --pass backward or --pass both."
+        )
     device = arguments.set_up_device(options)
     chosen_shapes = options.shapes or [shapes.parse(name) for name in shapes.NAMED[device]]
     title = f"{describe_device(device)}, {options.dtype}, PyTorch {torch.__version__}"
+    title += _TITLE_ENDINGS[options.which] + (", deterministic" if options.deterministic else "")
 
     results: list[Measurement] = []
     first_calls: list[first_call.FirstCall] = []
@@ -94,6 +120,8 @@ def run(options: argparse.Namespace) -> None:
             "torch": str(torch.__version__),
             "device": describe_device(device),
             "dtype": options.dtype,
+            "pass": options.which,
+            "deterministic": options.deterministic,
             "shapes": [dataclasses.asdict(shape) for shape in chosen_shapes],
             "results": [dataclasses.asdict(result) for result in results],
             "first_calls": [dataclasses.asdict(call) for call in first_calls],

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,14 +16,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._cli.inputs import Inputs
-from foveal._cli.kernels import forced_kernel, planned_kernel
+from foveal._cli.kernels import backward_kernel, forced_kernel, planned_kernel
 from foveal._cli.output import first_line
-from foveal._options import Options, Precision
+from foveal._options import Options, Precision, SharedOptions
 
 
 class Call(NamedTuple):
     kernel: str
     run: Callable[[], Tensor]
+    backward_kernel: str | None = None
+    """If it has a name of its own."""
 
 
 class CannotRunError(Exception):
@@ -77,14 +79,18 @@ def ours(precision: Precision, force_8bit: bool) -> Contender:
 @contextlib.contextmanager
 def _foveal(precision: Precision, force_8bit: bool, inputs: Inputs) -> Iterator[Call]:
     q, k, v = inputs.q, inputs.k, inputs.v
-    options: Options = {**inputs.options, "precision": precision}
+    shared: SharedOptions = {**inputs.options, "precision": precision}
+    options: Options = {**shared}
+    backward = None
     try:
         kernel = (forced_kernel if force_8bit else planned_kernel)(q, k, v, options)
+        if force_8bit:
+            options["kernel"] = kernel
+        if inputs.grad_out is not None:
+            backward = backward_kernel(inputs.grad_out, q, k, v, shared, options.get("kernel"))
     except foveal.UnsupportedError as error:
         raise CannotRunError(str(error)) from error
-    if force_8bit:
-        options["kernel"] = kernel
-    yield Call(kernel, lambda: foveal.attention(q, k, v, **options))
+    yield Call(kernel, lambda: foveal.attention(q, k, v, **options), backward)
 
 
 @contextlib.contextmanager
@@ -99,11 +105,13 @@ def _sdpa(backend: SDPBackend, inputs: Inputs) -> Iterator[Call]:
         inputs.q,
         inputs.k,
         inputs.v,
-        attn_mask=inputs.attn_mask() if shape.feature else None,
-        is_causal=shape.causal and not shape.feature,
+        attn_mask=inputs.attn_mask() if shape.has_mask else None,
+        dropout_p=inputs.options.get("dropout", 0.0),
+        is_causal=shape.causal and not shape.has_mask,
         enable_gqa=shape.heads != shape.kv_heads,
     )
-    with sdpa_kernel(backend):
+    determinism = _determinism if inputs.options.get("deterministic") else contextlib.nullcontext
+    with sdpa_kernel(backend), determinism():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
@@ -111,6 +119,20 @@ def _sdpa(backend: SDPBackend, inputs: Inputs) -> Iterator[Call]:
             except RuntimeError as error:
                 raise CannotRunError(_sdpa_reason(caught) or first_line(error)) from error
         yield Call(backend.name.lower(), run)
+
+
+@contextlib.contextmanager
+def _determinism() -> Iterator[None]:
+    """PyTorch's mode, without its filling of new tensors, which would be timed too."""
+    settings: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        settings.fill_uninitialized_memory = before[1]
 
 
 def _sdpa_reason(caught: list[warnings.WarningMessage]) -> str:
@@ -125,12 +147,17 @@ def _library(name: str, inputs: Inputs) -> Iterator[Call]:
     module, function, causal_argument, tokens_first = _LIBRARIES[name]
     if not _is_installed(module):
         raise CannotRunError(f"{module} is not installed")
-    if inputs.shape.feature:
+    if inputs.shape.has_mask:
         raise CannotRunError(f"{function} applies no mask, bias or offsets")
+    if inputs.shape.feature:
+        raise CannotRunError(f"{function} is not timed with {inputs.shape.feature}")
+    keywords = {causal_argument: inputs.shape.causal}
+    if inputs.options.get("deterministic"):
+        keywords["deterministic"] = True
     operands = [x.transpose(1, 2) if tokens_first else x for x in (inputs.q, inputs.k, inputs.v)]
 
     def run() -> Tensor:
-        result = attend(*operands, **{causal_argument: inputs.shape.causal})
+        result = attend(*operands, **keywords)
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out.transpose(1, 2) if tokens_first else out
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._options import Options, Precision
+from foveal._options import Options, Precision, SharedOptions
 
 PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
 
@@ -37,6 +37,22 @@ def forced_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str:
         if forced.kernel and forced.precision == options["precision"]:
             return forced.kernel
     raise _refusal(unforced, q.device)
+
+
+def backward_kernel(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: SharedOptions, forced: str | None
+) -> str:
+    """What autograd runs after a forward call, whose kernel may have been `forced`."""
+    given: SharedOptions = {**options}
+    if given.get("dropout"):
+        given["dropout_state"] = q.new_zeros(2, dtype=torch.int64)
+    out, lse = torch.empty_like(grad_out), q.new_empty(q.shape[:3], dtype=torch.float32)
+    explanation = foveal.explain_backward(
+        grad_out, q, k, v, out, lse, forward_kernel=forced, **given
+    )
+    if explanation.kernel is None:
+        raise _refusal(explanation, q.device)
+    return explanation.kernel
 
 
 def typical_input(device: str, tokens: int = 4096) -> Tensor:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from foveal import _yardstick
-from foveal._cli import inputs, meters
+from foveal._cli import inputs, meters, passes
 from foveal._cli.arguments import CommandError
 from foveal._cli.contenders import CannotRunError, Contender
 from foveal._cli.output import first_line
@@ -38,25 +38,44 @@ def _sampled_rows(queries: int) -> torch.Tensor:
     return (2 * torch.arange(count) + 1) * queries // (2 * count)
 
 
+def _error_meter(given: inputs.Inputs) -> Callable[[Sequence[torch.Tensor]], float | None]:
+    """For a pass's results: the output's error, or the largest of the gradients'."""
+    if given.options.get("dropout"):  # Each library drops other weights.
+        return lambda _: None
+    if given.grad_out is not None:
+        gradients = given.reference_gradients()
+        # Unlike Python's max(), a tensor's keeps a NaN.
+        return lambda found: float(
+            torch.tensor([*map(_yardstick.error_percent, found, gradients)]).max()
+        )
+    rows = _sampled_rows(given.shape.queries).to(given.q.device)
+    expected = given.reference(rows)
+    return lambda found: _yardstick.error_percent(found[0][:, :, rows], expected)
+
+
 def measure(
     shape: Shape,
     contenders: Mapping[str, Contender],
     device: str,
     dtype: torch.dtype,
+    *,
+    which: passes.Pass,
+    deterministic: bool,
     sustained: bool,
 ) -> Iterator[Measurement]:
     try:
-        given = inputs.generate(shape, device, dtype)
+        given = inputs.generate(
+            shape, device, dtype, training=which != "forward", deterministic=deterministic
+        )
     except RuntimeError as error:  # What PyTorch raises for any size that it cannot allocate.
         raise CommandError(f"the inputs of {shape.name} do not fit: {first_line(error)}") from error
-    rows = _sampled_rows(shape.queries).to(device)
-    expected, flops = given.reference(rows), given.flops()
+    error_of, flops = _error_meter(given), given.flops() * passes.WORK[which]
     for name, contender in contenders.items():
         result = Measurement(shape=shape.name, contender=name)
         try:
-            with contender(given) as (kernel, run):
-                result.kernel = kernel
-                result.error_percent = _yardstick.error_percent(run()[:, :, rows], expected)
+            with contender(given) as call:
+                result.kernel, run = passes.select(which, call, given)
+                result.error_percent = error_of(run())
                 result.memory_in_q = meters.peak_extra_bytes(run, device) / given.q.nbytes
                 result.burst_ms = meters.burst_ms(run, device)
                 result.burst_tflops = flops / result.burst_ms / 1e9

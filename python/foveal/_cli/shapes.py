@@ -7,7 +7,7 @@ import dataclasses
 import re
 
 SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[/V_DIM][,causal][,FEATURE]"
-FEATURES = "keys, dense, bias, blocksQUERIESxKEYS or packed"
+FEATURES = "keys, dense, bias, blocksQUERIESxKEYS, packed or dropout"
 
 # A device's group is its default.
 NAMED = {
@@ -34,6 +34,7 @@ NAMED = {
         "flux-keys": "1,24,4608,128,keys",
         "flux-dense": "1,24,4608,128,dense",
         "flux-bias": "1,24,4608,128,bias",
+        "flux-dropout": "1,24,4608,128,dropout",
         "wan-sparse": "1,12,32760,128,blocks128x128",
         "wan-sparse-384": "1,12,32760,128,blocks384x128",
         "packed": "1,32/8,32768,128,causal,packed",
@@ -41,7 +42,7 @@ NAMED = {
 }
 
 _PATTERN = re.compile(
-    "N,N(?:/N)?,N(?:xN)?,N(?:/N)?(,causal)?(?:,(keys|dense|bias|packed)|,blocksNxN)?".replace(
+    "N,N(?:/N)?,N(?:xN)?,N(?:/N)?(,causal)?(?:,(keys|dense|bias|packed|dropout)|,blocksNxN)?".replace(
         "N", r"([1-9]\d*)"
     )
 )
@@ -66,6 +67,16 @@ class Shape:
     def scores(self) -> int:
         return self.batch * self.heads * self.queries * self.keys
 
+    @property
+    def group(self) -> int:
+        """The query heads that share a K/V head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether SDPA needs an `attn_mask`."""
+        return self.feature not in (None, "dropout")
+
     def without_feature(self) -> Shape:
         return dataclasses.replace(self, feature=None, block_size=None)
 
@@ -78,8 +89,8 @@ def _fault(shape: Shape) -> str | None:
     if shape.feature == "packed":
         if shape.batch != 1 or shape.queries != shape.keys:
             return "packed needs a BATCH of 1, and as many QUERIES as KEYS"
-    elif shape.feature and shape.causal:
-        return "packed is the only FEATURE that goes with causal"
+    elif shape.has_mask and shape.causal:
+        return "the only FEATURE that goes with causal is packed or dropout"
     if shape.block_size and (
         shape.block_size[0] > shape.queries or shape.block_size[1] > shape.keys
     ):
