@@ -130,7 +130,7 @@ void HopperBackwardLauncher::sum_over_keys(const BackwardBuffers& buffers, const
           .dropout = dropout_of(call, given.extras),
           .cap = softcap_of(call),
           .heads = Divisor(static_cast<int>(call.query.heads())),
-          .group_size = static_cast<int>(call.query.heads() / call.key.heads()),
+          .group_size = Divisor(static_cast<int>(call.query.heads() / call.key.heads())),
           .keys = static_cast<int>(call.key.tokens()),
           .cached_heads = cached_heads_,
           .scale_log2 = scale.sign * scale.log2},

@@ -82,27 +82,28 @@ struct KeyJob {
            (Config.call.mask_rows && (of.cover & TileCover::kAlters) != 0);
   }
 
-  /// Whole warps call this, and all find the same tiles. The last queries come first, so that the
-  /// blocks of a head start on the same tile and share the cache. In a deterministic call a dead
+  /// Whole warps call this, and all find the same tiles. The last queries of every head of the group
+  /// come first, so that the blocks of a K/V head keep in step and share the cache. In a deterministic call a dead
   /// tile still takes its turn.
   template <class Visit>
   FOVEAL_DEVICE void for_each_tile(const BackwardParams& params, Visit visit) const {
     constexpr bool kCovered = Config.call.mask_rows || Config.call.mask.present();
+    const Divisor group = params.group_size;
+    const auto tile_at = [&](int step) {
+      return QueryTile{key_head * group.value() + step % group, first_tile + step / group, TileCover::kShows};
+    };
+    const auto last_step = [&] { return (end_tile - first_tile) * group.value() - 1; };
+    u32 covers = 0;
 #pragma unroll 1
-    for (int head = key_head * params.group_size; head < (key_head + 1) * params.group_size;
-         ++head) {
-      u32 covers = 0;
-#pragma unroll 1
-      for (int index = end_tile - 1; index >= first_tile; --index) {
-        QueryTile next{head, index, TileCover::kShows};
-        if constexpr (kCovered) {
-          if (index % 32 == 31 || index == end_tile - 1)
-            covers = cover_of(params, {head, min(index, index / 32 * 32 + int(lane_index()))});
-          next.cover = __shfl_sync(kAllLanes, covers, index % 32);
-          if ((next.cover & TileCover::kShows) == 0 && !Config.deterministic) continue;
-        }
-        visit(next);
+    for (int step = last_step(); step >= 0; --step) {
+      QueryTile next = tile_at(step);
+      if constexpr (kCovered) {
+        if (step % 32 == 31 || step == last_step())
+          covers = cover_of(params, tile_at(min(step, step / 32 * 32 + int(lane_index()))));
+        next.cover = __shfl_sync(kAllLanes, covers, step % 32);
+        if ((next.cover & TileCover::kShows) == 0 && !Config.deterministic) continue;
       }
+      visit(next);
     }
   }
 

@@ -64,7 +64,7 @@ struct BackwardParams {
   Dropout dropout;
   Softcap cap;
   Divisor heads;
-  int group_size;
+  Divisor group_size;
   int keys;          ///< The tensor's.
   int cached_heads;  ///< K/V heads whose tiles run side by side.
   float scale_log2;  ///< With its sign.
