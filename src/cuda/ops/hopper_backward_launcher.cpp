@@ -51,8 +51,7 @@ Program program_of(const BackwardConfig& config) {
 int cached_heads_of(const AttentionProblem& call, const DeviceInfo& device) {
   if (!call.causal || call.window_left) return 1;
   const int tiles = std::max(1, ceil_div(typical_mask(call).keys, kTileKeys));
-  return static_cast<int>(
-      std::min<int64_t>(ceil_div(4 * device.multiprocessors, tiles), call.key.heads()));
+  return clamped(2 * device.multiprocessors / tiles, 1, static_cast<int>(call.key.heads()));
 }
 
 }  // namespace

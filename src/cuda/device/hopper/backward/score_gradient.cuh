@@ -42,7 +42,7 @@ class ScoreGradient {
     if constexpr (!kCall.with_terms()) {
       FOVEAL_UNROLL
       for (int i = 0; i < kCount; ++i)
-        products[i] = weight_of(fmaf(products[i], params_.scale_log2, -row_term(0, i)));
+        products[i] = ptx::exp2(fmaf(products[i], params_.scale_log2, -row_term(0, i)));
       if (!cut_) return;
       FOVEAL_UNROLL
       for (int i = 0; i < kCount; ++i) products[i] = has(visible_, i) ? products[i] : 0;
@@ -83,11 +83,6 @@ class ScoreGradient {
 
   static FOVEAL_DEVICE bool has(const Visible& bits, int i) {
     return (bits[row_of(i)] >> bit_at(i) & 1) != 0;
-  }
-
-  /// A huge log-sum-exp may have been rounded to below its row's largest score.
-  static FOVEAL_DEVICE float weight_of(float exponent) {
-    return ptx::exp2(ptx::min_or_nan(exponent, 0));
   }
 
   FOVEAL_DEVICE float row_term(int kind, int i) const {
@@ -172,7 +167,8 @@ class ScoreGradient {
       score = __fmaf_rz(fabsf(float(own_key - query - job_.level_key)), -slope_log2, score);
 
     visible &= score != -infinity();
-    weight = visible ? weight_of(score - row_term(0, i)) : 0;
+    // The log-sum-exp of a row of most negative numbers may have been rounded to below them.
+    weight = visible ? ptx::exp2(ptx::min_or_nan(score - row_term(0, i), 0)) : 0;
     gradient = visible ? weight * excess * steepness : 0;
     const auto add_to = [&](const ElementView& tensor, float value) {
       if (visible) ptx::add_to(tensor.at(job_.batch, tile_.head, query, key), value);
