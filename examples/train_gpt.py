@@ -179,7 +179,7 @@ def main() -> None:
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(options.device)
 
     # All but attention is float32, with TF32 products on a GPU.
-    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = text.is_cuda
     example = text.new_empty((1, options.heads, options.context, HEAD_DIM), dtype=torch.bfloat16)
     runs = {name: train(attend, text, options) for name, attend in attentions(example).items()}
     report(runs)

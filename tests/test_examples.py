@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from support.kernels import PRECISIONS
 
@@ -16,8 +15,6 @@ def test_a_tiny_gpt_learns_as_it_does_with_sdpa(tmp_path, monkeypatch, capsys):
     sizes = ["--steps=12", "--batch=4", "--context=32", "--layers=1", "--heads=1"]
     plot = tmp_path / "losses.png"
     monkeypatch.setattr(sys, "argv", ["train_gpt.py", "--device=cpu", f"--plot={plot}", *sizes])
-    # The example sets this flag, and the tests that follow must not inherit it.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     runpy.run_path(str(EXAMPLES / "train_gpt.py"), run_name="__main__")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
     losses = {name.rpartition("_")[2]: float(loss) for name, loss, *_ in rows}

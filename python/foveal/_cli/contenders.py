@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ def ours(precision: Precision, force_8bit: bool) -> Contender:
 def _foveal(precision: Precision, force_8bit: bool, inputs: Inputs) -> Iterator[Call]:
     q, k, v = inputs.q, inputs.k, inputs.v
     shared: SharedOptions = {**inputs.options, "precision": precision}
-    options: Options = {**shared}
+    options = cast(Options, shared.copy())
     backward = None
     try:
         kernel = (forced_kernel if force_8bit else planned_kernel)(q, k, v, options)

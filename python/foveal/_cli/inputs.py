@@ -61,7 +61,7 @@ class Inputs:
         if isinstance(given, BlockMask):
             height, width = given.block_size
             return given.blocks[:, :, queries // height][..., keys // width]
-        if given is not None:
+        if isinstance(given, Tensor):
             return given if given.shape[2] == 1 else given[:, :, rows]
         seen = keys <= queries[:, None] if self.shape.causal else None
         if isinstance(offsets := self.options.get("cu_seqlens"), Tensor):
