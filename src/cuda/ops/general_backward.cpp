@@ -65,68 +65,70 @@ TensorDesc per_row(const TensorDesc& query) {
           .strides = {query.heads() * query.tokens(), query.tokens(), 1, 1}};
 }
 
+}  // namespace
+
 bool has_added_term(const AttentionProblem& problem) {
   const auto& mask = problem.extras.mask;
   return problem.extras.bias || (mask && mask->dtype != DType::boolean);
 }
 
-class GeneralBackwardLauncher final : public BackwardLauncher {
- public:
-  GeneralBackwardLauncher(const BackwardProblem& problem, const Program& program, int device)
-      : problem_(problem),
-        find_row_terms_(program, "foveal_general_row_terms", device, kGeneralThreads),
-        sum_(program, "foveal_general_backward", device, kGeneralThreads),
-        sinks_(problem),
-        rows_(problem.forward.query.batch() * problem.forward.query.heads() *
-              problem.forward.query.tokens()),
-        row_terms_(workspace_.reserve_for<float>(rows_)),
-        weight_sums_(workspace_.reserve_for<float>(has_added_term(problem.forward) ? rows_ : 0)) {}
+Program GeneralBackwardLauncher::program(const BackwardProblem& problem, int sm) {
+  const AttentionProblem& forward = problem.forward;
+  return program_of({forward.query.dtype, forward.output.dtype,
+                     general_tiles(std::max(forward.query.dim(), forward.value.dim()))},
+                    sm);
+}
 
-  [[nodiscard]] size_t workspace_bytes() const override { return workspace_.bytes(); }
+GeneralBackwardLauncher::GeneralBackwardLauncher(const BackwardProblem& problem,
+                                                 const DeviceInfo& device)
+    : problem_(problem),
+      find_row_terms_(program(problem, device.sm), "foveal_general_row_terms", device.device.index,
+                      kGeneralThreads),
+      sum_(program(problem, device.sm), "foveal_general_backward", device.device.index,
+           kGeneralThreads),
+      sinks_(problem),
+      rows_(problem.forward.query.batch() * problem.forward.query.heads() *
+            problem.forward.query.tokens()),
+      row_terms_(workspace_.reserve_for<float>(rows_)),
+      masses_(workspace_.reserve_for<RowMass>(has_added_term(problem.forward) ? rows_ : 0)) {}
 
-  void run(const BackwardBuffers& buffers, void* stream) const override {
-    const AttentionProblem& forward = problem_.forward;
-    const auto& optional = problem_.optional;
-    GeneralBackwardParams params{
-        .forward = general_params(forward, buffers.forward),
-        .batches = forward.query.batch(),
-        .output_gradient = element_view(problem_.output_gradient, buffers.output_gradient),
-        .lse_gradient =
-            optional.lse ? element_view(*optional.lse, buffers.optional.lse) : ElementView{},
-        .row_terms = row_terms_.in(buffers.workspace),
-        .weight_sums = has_added_term(forward) ? weight_sums_.in(buffers.workspace) : nullptr};
-    const ContextScope context(forward.query.device.index);
-    LaunchQueue queue{stream};
-    const auto sum = [&](SumOf target, const std::optional<TensorDesc>& result,
-                         const void* address) {
-      if (!result || result->empty()) return;
-      params.sum = sum_of(target, forward, *result, address);
-      sum_.launch(general_grid(params.sum.boxes), params, queue);
-    };
+void GeneralBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) const {
+  const ContextScope context(problem_.forward.query.device.index);
+  LaunchQueue queue{stream};
+  launch(buffers, nullptr, queue);
+}
 
-    if (rows_ > 0) {
-      find_row_terms_.launch(general_grid(ceil_div<i64>(rows_, kGeneralWarps)), params, queue);
-    }
-    if (has_added_term(forward)) sum(SumOf::weights, per_row(forward.query), params.weight_sums);
-    sum(SumOf::query, problem_.query_gradient, buffers.query_gradient);
-    sum(SumOf::key, problem_.key_gradient, buffers.key_gradient);
-    sum(SumOf::value, problem_.value_gradient, buffers.value_gradient);
-    sum(forward.bias_before_scale ? SumOf::early_term : SumOf::late_term, optional.bias,
-        buffers.optional.bias);
-    sum(SumOf::late_term, optional.mask, buffers.optional.mask);
-    sinks_.launch(problem_, buffers, params.row_terms, queue);
+void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* only_if,
+                                     LaunchQueue& queue) const {
+  const AttentionProblem& forward = problem_.forward;
+  const auto& optional = problem_.optional;
+  GeneralBackwardParams params{
+      .forward = general_params(forward, buffers.forward),
+      .batches = forward.query.batch(),
+      .output_gradient = element_view(problem_.output_gradient, buffers.output_gradient),
+      .lse_gradient =
+          optional.lse ? element_view(*optional.lse, buffers.optional.lse) : ElementView{},
+      .row_terms = row_terms_.in(buffers.workspace),
+      .masses = has_added_term(forward) ? masses_.in(buffers.workspace) : nullptr,
+      .only_if = only_if};
+  const auto sum = [&](SumOf target, const std::optional<TensorDesc>& result, const void* address) {
+    if (!result || result->empty()) return;
+    params.sum = sum_of(target, forward, *result, address);
+    sum_.launch(general_grid(params.sum.boxes), params, queue);
+  };
+
+  if (rows_ > 0) {
+    find_row_terms_.launch(general_grid(ceil_div<i64>(rows_, kGeneralWarps)), params, queue);
   }
-
- private:
-  BackwardProblem problem_;
-  Function find_row_terms_, sum_;
-  SinkGradient sinks_;
-  i64 rows_;
-  WorkspaceLayout workspace_;
-  WorkspaceLayout::Part<float> row_terms_, weight_sums_;
-};
-
-}  // namespace
+  if (has_added_term(forward)) sum(SumOf::weights, per_row(forward.query), nullptr);
+  sum(SumOf::query, problem_.query_gradient, buffers.query_gradient);
+  sum(SumOf::key, problem_.key_gradient, buffers.key_gradient);
+  sum(SumOf::value, problem_.value_gradient, buffers.value_gradient);
+  sum(forward.bias_before_scale ? SumOf::early_term : SumOf::late_term, optional.bias,
+      buffers.optional.bias);
+  sum(SumOf::late_term, optional.mask, buffers.optional.mask);
+  if (only_if == nullptr) sinks_.launch(problem_, buffers, params.row_terms, queue);
+}
 
 Refusal GeneralBackwardKernel::why_not(const BackwardProblem& problem,
                                        const DeviceInfo& device) const {
@@ -135,12 +137,7 @@ Refusal GeneralBackwardKernel::why_not(const BackwardProblem& problem,
 
 std::unique_ptr<BackwardLauncher> GeneralBackwardKernel::prepare(const BackwardProblem& problem,
                                                                  const DeviceInfo& device) const {
-  const AttentionProblem& forward = problem.forward;
-  const GeneralBackwardConfig config{
-      forward.query.dtype, forward.output.dtype,
-      general_tiles(std::max(forward.query.dim(), forward.value.dim()))};
-  return std::make_unique<GeneralBackwardLauncher>(problem, program_of(config, device.sm),
-                                                   forward.query.device.index);
+  return std::make_unique<GeneralBackwardLauncher>(problem, device);
 }
 
 std::vector<Program> GeneralBackwardKernel::sample_programs(int sm) {

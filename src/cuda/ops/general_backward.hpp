@@ -2,9 +2,37 @@
 #pragma once
 
 #include "core/backward_kernel.hpp"
-#include "cuda/runtime/program.hpp"
+#include "core/workspace.hpp"
+#include "cuda/device/general/params.hpp"
+#include "cuda/ops/sink_gradient.hpp"
 
 namespace foveal::cuda {
+
+/// Whether there is a bias or an additive mask.
+[[nodiscard]] bool has_added_term(const AttentionProblem& problem);
+
+class GeneralBackwardLauncher final : public BackwardLauncher {
+ public:
+  GeneralBackwardLauncher(const BackwardProblem& problem, const DeviceInfo& device);
+
+  [[nodiscard]] static Program program(const BackwardProblem& problem, int sm);
+
+  [[nodiscard]] size_t workspace_bytes() const override { return workspace_.bytes(); }
+  void run(const BackwardBuffers& buffers, void* stream) const override;
+
+  /// With `only_if`, it replaces another kernel's gradients if that word on the device is not 0,
+  /// but for the sinks'. The device's context must be current.
+  void launch(const BackwardBuffers& buffers, const u32* only_if, LaunchQueue& queue) const;
+
+ private:
+  BackwardProblem problem_;
+  Function find_row_terms_, sum_;
+  SinkGradient sinks_;
+  i64 rows_;
+  WorkspaceLayout workspace_;
+  WorkspaceLayout::Part<float> row_terms_;
+  WorkspaceLayout::Part<RowMass> masses_;
+};
 
 class GeneralBackwardKernel final : public BackwardKernel {
  public:

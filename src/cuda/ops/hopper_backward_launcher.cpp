@@ -59,6 +59,8 @@ int cached_heads_of(const AttentionProblem& call, const DeviceInfo& device) {
 std::vector<Program> programs_of(const BackwardProblem& problem) {
   std::vector<Program> programs = Survey::programs(problem.forward, kHopperSm);
   programs.push_back(program_of(backward_config_of(problem)));
+  if (has_added_term(problem.forward))
+    programs.push_back(GeneralBackwardLauncher::program(problem, kHopperSm));
   return programs;
 }
 
@@ -86,6 +88,11 @@ HopperBackwardLauncher::HopperBackwardLauncher(const BackwardProblem& problem,
     const TensorDesc& query = problem.forward.query;
     plain_row_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
     sink_gradient_.emplace(problem);
+  }
+  if (has_added_term(problem.forward)) {
+    coarse_ = layout_.reserve_for<u32>(1);
+    fallback_workspace_ =
+        layout_.reserve_for<u8>(fallback_.emplace(problem, device).workspace_bytes());
   }
 }
 
@@ -151,6 +158,9 @@ void HopperBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) c
   if (problem_.optional.bias) clear(*problem_.optional.bias, buffers.optional.bias, queue);
   if (problem_.optional.mask) clear(*problem_.optional.mask, buffers.optional.mask, queue);
 
+  u32* coarse = fallback_ ? coarse_.in(buffers.workspace) : nullptr;
+  if (fallback_) clear({.dtype = DType::float32, .shape = {1, 1, 1, 1}}, coarse, queue);
+
   const auto& lse_gradient = problem_.optional.lse;
   const SlotParams params{
       .table = findings.table,
@@ -163,12 +173,18 @@ void HopperBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) c
       .lse_gradient =
           lse_gradient ? element_view(*lse_gradient, buffers.optional.lse) : ElementView{},
       .plain_row_terms = sink_gradient_ ? plain_row_terms_.in(buffers.workspace) : nullptr,
+      .coarse = coarse,
       .queries = static_cast<int>(call.query.tokens()),
       .scale = static_cast<float>(scale_of(call))};
   start_.launch(static_cast<unsigned>(slots_), params, queue);
   if (bounds_.most[kTiles] > 0) sum_over_keys(buffers, findings, params.slots, queue);
   finish_.launch(static_cast<unsigned>(slots_), params, queue);
   if (sink_gradient_) sink_gradient_->launch(problem_, buffers, params.plain_row_terms, queue);
+  if (fallback_) {
+    BackwardBuffers again = buffers;
+    again.workspace = fallback_workspace_.in(buffers.workspace);
+    fallback_->launch(again, coarse, queue);
+  }
 }
 
 }  // namespace foveal::cuda

@@ -5,7 +5,7 @@
 
 #include "core/backward_kernel.hpp"
 #include "cuda/device/hopper/backward/params.hpp"
-#include "cuda/ops/sink_gradient.hpp"
+#include "cuda/ops/general_backward.hpp"
 #include "cuda/ops/survey.hpp"
 
 namespace foveal::cuda {
@@ -35,7 +35,10 @@ class HopperBackwardLauncher final : public BackwardLauncher {
   Function clear_, start_, backward_, finish_;
   std::optional<SinkGradient> sink_gradient_;
   WorkspaceLayout::Part<float> row_terms_, plain_row_terms_, query_sums_;
-  WorkspaceLayout::Part<u32> turns_;
+  WorkspaceLayout::Part<u32> turns_, coarse_;
+  /// For calls with a row whose log-sum-exp is too coarse to give its weights.
+  std::optional<GeneralBackwardLauncher> fallback_;
+  WorkspaceLayout::Part<u8> fallback_workspace_;
 };
 
 }  // namespace foveal::cuda

@@ -16,6 +16,7 @@ class Backward {
   /// A warp to a row.
   static FOVEAL_DEVICE void find_row_terms(const GeneralBackwardParams& params) {
     ptx::take_place_in_queue();
+    if (params.only_if && *params.only_if == 0) return;
     const GeneralParams& call = params.forward;
     const i64 queries = call.sequences.queries, rows = params.batches * call.heads * queries;
     for (i64 row = i64(blockIdx.x) * kGeneralWarps + threadIdx.x / 32; row < rows;
@@ -37,6 +38,7 @@ class Backward {
 
   static FOVEAL_DEVICE void sum(const GeneralBackwardParams& params) {
     ptx::take_place_in_queue();
+    if (params.only_if && *params.only_if == 0) return;
     __shared__ Shared shared;
     for (i64 box = blockIdx.x; box < params.sum.boxes; box += gridDim.x) {
       if (threadIdx.x == 0) shared.box = box_of(params, box);
@@ -102,6 +104,7 @@ class Backward {
         }
       }
     }
+    if (is(SumOf::weights)) return store_masses();
     if (!has_channels()) sum_broadcast_axes();
     store_sums();
   }
@@ -117,7 +120,11 @@ class Backward {
         multiply_tokens(output_gradients(), keys(call_.value, call_.value_dim), shared_.scratch,
                         shared_.scratch, by_query());
       }
-      if (weigh()) accumulate();
+      if (is(SumOf::weights)) {
+        add_masses();
+      } else if (weigh()) {
+        accumulate();
+      }
     }
     __syncthreads();  // Even with no keys, the rows' range has been read.
   }
@@ -143,11 +150,44 @@ class Backward {
     row.value_scale = row.scores.entry(call_.terms.value_scale, key_head_, 1);
     if (is(SumOf::weights)) {
       if (fabsf(row.lse) < kCoarseLse) row.scores.reach.key_end = 0;
-    } else if (params_.weight_sums && params_.weight_sums[index] > 0) {
-      const float sink = row.scores.entry(call_.terms.sinks, head_, -infinity());
-      row.correction = 1 / (params_.weight_sums[index] + expf(sink - row.lse));
+    } else if (params_.masses && params_.masses[index].sum > 0) {
+      row.lse = params_.masses[index].top;
+      row.correction = 1 / params_.masses[index].sum;
     }
     return row;
+  }
+
+  static FOVEAL_DEVICE RowMass joined(RowMass a, RowMass b) {
+    const float top = fmaxf(a.top, b.top);
+    return {top, a.sum * expf(a.top - top) + b.sum * expf(b.top - top)};
+  }
+
+  /// Four lanes to a row.
+  FOVEAL_DEVICE void add_masses() {
+    const int index = threadIdx.x / 4;
+#pragma unroll 1
+    for (int key = threadIdx.x % 4; key < kTile; key += 4) {
+      const Score score = score_of(call_.terms, shared_.rows.at[index].scores,
+                                   {batch_, head_, first_query_ + index, first_key_ + key},
+                                   shared_.weights[key][index]);
+      if (score.seen) mass_ = joined(mass_, {score.value, 1});
+    }
+    __syncthreads();
+  }
+
+  FOVEAL_DEVICE void store_masses() {
+    FOVEAL_UNROLL
+    for (int lanes = 1; lanes < 4; lanes *= 2) {
+      mass_ = joined(mass_, {__shfl_xor_sync(kAllLanes, mass_.top, lanes),
+                             __shfl_xor_sync(kAllLanes, mass_.sum, lanes)});
+    }
+    const i64(&begin)[4] = shared_.box.begin;
+    const i64 query = begin[2] + threadIdx.x / 4;
+    if (threadIdx.x % 4 != 0 || query >= call_.sequences.queries) return;
+    const float sink =
+        shared_.rows.at[threadIdx.x / 4].scores.entry(call_.terms.sinks, begin[1], -infinity());
+    params_.masses[(begin[0] * call_.heads + begin[1]) * call_.sequences.queries + query] =
+        mass_.sum > 0 ? joined(mass_, {sink, 1}) : mass_;
   }
 
   /// Four lanes to a row. Returns whether any row sees a key of the tile.
@@ -180,7 +220,6 @@ class Backward {
                                float value_product) const {
     // Another kernel may have found the log-sum-exp, from huge scores that it rounded differently.
     const float weight = expf(smaller(score.value - row.lse, 0.0F)) * row.correction;
-    if (is(SumOf::weights)) return weight;
     if (is(SumOf::value)) return weight * gain;
     const float gradient = weight * fmaf(gain, value_product, -row.term);
     if (is(SumOf::late_term)) return gradient;
@@ -251,6 +290,7 @@ class Backward {
   Shared& shared_;
   i64 batch_, head_, key_head_;
   int first_query_, first_key_;
+  RowMass mass_{-kFloatMax, 0};
   Patch sums_[Config.tiles] = {};
 };
 

@@ -52,6 +52,11 @@ struct GeneralSum {
   i64 boxes;
 };
 
+/// A row's largest score, and the sum of exp(score - top).
+struct RowMass {
+  float top, sum;
+};
+
 struct GeneralBackwardParams {
   GeneralParams forward;
   i64 batches;
@@ -59,8 +64,9 @@ struct GeneralBackwardParams {
   ElementView lse_gradient;  ///< [1, batch, heads, queries], or absent.
   float* row_terms;          ///< Contiguous [batch, heads, queries].
   /// Likewise, or null. Where a huge term is added to a whole row, its log-sum-exp is too coarse
-  /// for the weights to sum to 1. This has what they do sum to, and 0 for any other row.
-  float* weight_sums;
+  /// to give the weights. Any other row has a sum of 0.
+  RowMass* masses;
+  const u32* only_if;  ///< If given, the launches do nothing while it holds 0.
   GeneralSum sum;
 };
 

@@ -48,6 +48,7 @@ struct SlotParams {
   const float* lse;
   ElementView lse_gradient;
   float* plain_row_terms;  ///< [batch, heads, queries], for the sinks. May be null.
+  u32* coarse;             ///< Set if a row with a gradient has a huge log-sum-exp. May be null.
   int queries;
   float scale;
 };

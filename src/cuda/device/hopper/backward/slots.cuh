@@ -74,8 +74,15 @@ FOVEAL_DEVICE void start_slot(const SlotParams& params) {
     float term = 0;
     FOVEAL_UNROLL
     for (int c = 0; c < 8; ++c) term = fmaf(outputs[pass][c], gradients[pass][c], term);
+    u32 magnitudes = 0;
     FOVEAL_UNROLL
-    for (int lanes = 1; lanes < kLanes; lanes *= 2) term += __shfl_xor_sync(kAllLanes, term, lanes);
+    for (const u32 pair : gradients[pass].pairs.items) magnitudes |= pair & 0x7FFF7FFF;
+    FOVEAL_UNROLL
+    for (int lanes = 1; lanes < kLanes; lanes *= 2) {
+      term += __shfl_xor_sync(kAllLanes, term, lanes);
+      if constexpr (Config.call.with_terms())
+        magnitudes |= __shfl_xor_sync(kAllLanes, magnitudes, lanes);
+    }
     if (channel != 8 * pass) continue;
 
     const int row = first_row + pass * kRowsAtOnce, query = slot.first_query + row;
@@ -87,6 +94,10 @@ FOVEAL_DEVICE void start_slot(const SlotParams& params) {
       if (params.lse_gradient.present)
         term -= load<float>(params.lse_gradient.at(0, slot.head / heads, slot.head % heads, query));
       if (lse == -infinity()) term = 0;
+      constexpr float kCoarseLse = 0x1p14F;  // From here on, its rounding moves weights by 0.1%.
+      const bool huge = is_finite(lse) && fabsf(lse) >= kCoarseLse;
+      if (Config.call.with_terms() && params.coarse && huge && (magnitudes != 0 || term != 0))
+        *params.coarse = 1;
       if (params.plain_row_terms) params.plain_row_terms[index] = term;
     }
     float* terms = params.slots.row_terms + slot.number * (2 * Config.tile_queries());
