@@ -126,8 +126,8 @@ def test_a_list_is_no_tensor(call, name):
         call(*inputs(), **{name: [0, 1, 2]})
 
 
-@pytest.mark.parametrize("name", ["mask", "bias", "alibi_slopes", "sinks", *SCALES])
-def test_a_term_that_needs_a_gradient(name):
+@pytest.mark.parametrize("name", ["alibi_slopes", *SCALES])
+def test_a_term_that_has_no_gradient(name):
     with refusal(foveal.UnsupportedError, f"{name} needs a gradient", "torch.no_grad()"):
         foveal.attention(*inputs(), **{name: floats(1).requires_grad_()})
 

@@ -139,11 +139,3 @@ def test_parts_that_do_not_fit_together(spoil, phrases):
 def test_parts_on_different_devices():
     with refusal(foveal.InvalidArgumentError, "lses[0] is on cpu", "one device"):
         foveal.merge(parts("cuda", 2)[0], parts("cpu", 2)[1])
-
-
-@pytest.mark.parametrize("group", [0, 1], ids=["output", "lse"])
-def test_a_part_that_needs_a_gradient(group):
-    arguments = parts("cpu", 2)
-    arguments[group][1].requires_grad_()
-    with refusal(foveal.UnsupportedError, "merge: ", "needs a gradient"):
-        foveal.merge(*arguments)

@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import foveal
 from foveal._options import Options
 from support.accuracy import assert_same
+from support.dropout import state
 from support.features import integers, normal, offsets, random_mask, slopes
 from support.kernels import random_inputs
 from support.layouts import batch_innermost, dim_first, fused, tokens_first
@@ -46,7 +47,8 @@ def small(device, queries=40, keys=50, **shape):
 
 def calls(device):
     """Inputs and options that between them use every keyword."""
-    yield small(device), {"precision": "fast", "scale": 0.3, "causal": "bottom_right"}
+    dropout = {"dropout": 0.1, "dropout_state": state(device), "generator": None}
+    yield small(device), {"precision": "fast", "scale": 0.3, "causal": "bottom_right", **dropout}
     yield (
         small(device, value_dim=24),
         {
@@ -58,6 +60,7 @@ def calls(device):
             "bias": normal(device, 4, 1, 50),
             "bias_before_scale": True,
             "softcap": 3.0,
+            "deterministic": True,
             "out_dtype": torch.float32,
             "precision": "balanced",
             "kernel": "general_exact" if device == "cuda" else "cpu_portable_balanced",
@@ -114,6 +117,80 @@ def test_opcheck_of_merge(device, out_dtype):
     lses = [normal(device, 2, 2, 9, seed=seed) for seed in range(3)]
     call = operator_call(foveal.merge, outputs, lses, out_dtype=out_dtype)
     assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("packing", ["none", "kv", "qkv"])
+def test_opcheck_with_gradients(device, packing):
+    qkv = normal(device, 2, 40, 3, 4, 64, dtype=torch.bfloat16).permute(2, 0, 3, 1, 4)
+    inputs = {"none": qkv.unbind(), "kv": (qkv[0], qkv[1:]), "qkv": (qkv,)}[packing]
+    function = foveal.attention if packing == "none" else foveal.attention_packed
+    call = operator_call(
+        function, *inputs, causal=True, return_lse=packing == "kv", **terms(device)
+    )
+    arguments = [
+        x.clone().requires_grad_() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+        for x in call[1]
+    ]
+    assert set(torch.library.opcheck(call[0], tuple(arguments)).values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_attention_backward(device):
+    q, k, v = map(tokens_first, small(device))
+    options = terms(device)
+    out, lse = foveal.attention(q, k, v, return_lse=True, **options)
+    options |= {"terms": ["bias", "sinks"], "grad_lse": -lse}
+    call = operator_call(foveal.attention_backward, -out, q, k, v, out, lse, **options)
+    assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+def terms(device):
+    return {
+        "bias": normal(device, 4, 40, 1, dtype=torch.bfloat16),
+        "sinks": normal(device, 4),
+        "dropout": 0.1,
+        "dropout_state": state(device),
+        "deterministic": True,
+    }
+
+
+def test_one_compiled_graph_trains_on_every_length(device):
+    def loss(projection, sinks):
+        qkv = projection.permute(2, 0, 3, 1, 4)
+        options = {"return_lse": True, "dropout": 0.2, "deterministic": True}
+        first = foveal.attention_packed(qkv, causal=True, sinks=sinks, **options)
+        second = foveal.attention(qkv[0], qkv[2], qkv[1], **options)
+        out, lse = foveal.merge([first[0], second[0]], [first[1], second[1]])
+        return out.square().mean() + lse.mean()
+
+    counter = CompileCounterWithBackend("inductor")
+    graph = compiled(loss, counter, dynamic=True)
+    for tokens in (77, 130):
+        inputs = [
+            normal(device, *shape).requires_grad_() for shape in [(2, tokens, 3, 4, 32), (4,)]
+        ]
+        gradients = []
+        for run in (graph, loss):
+            torch.manual_seed(0)
+            with torch._inductor.config.patch(fallback_random=True):  # Eager's random numbers.
+                gradients.append(torch.autograd.grad(1000 * run(*inputs), inputs))
+        torch.testing.assert_close(*gradients)
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_graph_draws_a_new_mask_for_each_call():
+    inputs = small("cpu")
+    graph = compiled(lambda: [foveal.attention(*inputs, dropout=0.5) for _ in range(2)])
+    assert not any(a.equal(b) for a, b in itertools.combinations([*graph(), *graph()], 2))
+
+
+def test_a_compiled_explicit_backward_call_writes_in_place():
+    q, k, v = small("cpu")
+    out, lse = foveal.attention(q, k, v, return_lse=True)
+
+    def backward(kv):
+        return foveal.attention_backward(-out, q, k, v, out, lse, grad_k=kv[0], grad_v=kv[1]).q, kv
+
+    assert_same(*(run(torch.zeros(2, *k.shape)) for run in (compiled(backward), backward)))
 
 
 def operator_call(function, *args, **kwargs):
@@ -217,8 +294,8 @@ def test_an_exported_program_is_saved_and_runs_on_other_lengths(device, strict):
     assert_same_with_layout(module(*arguments(77, 300)), Layer()(*arguments(77, 300)))
 
     q, *others = arguments(40, 50)
-    with refusal(foveal.UnsupportedError, "q needs a gradient"):
-        module(q.requires_grad_(), *others)
+    q.requires_grad_()
+    assert_same(*(torch.autograd.grad(run(q, *others)[0].sum(), q) for run in (module, Layer())))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
@@ -257,13 +334,11 @@ def test_a_plain_call_skips_the_dispatcher(monkeypatch):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-@pytest.mark.parametrize("name", ["q", "bias"])
-def test_a_compiled_call_refuses_gradients(name, fullgraph):
-    def attend(q, k, v, bias):
-        return foveal.attention(q, k, v, bias=bias)
+def test_a_compiled_call_refuses_a_gradient_that_it_lacks(fullgraph):
+    def attend(q, k, v, table):
+        return foveal.attention(q, k, v, alibi_slopes=table, diagonal=0)
 
-    arguments = dict(zip("qkv", small("cpu"), strict=True), bias=normal("cpu", 50))
-    arguments[name].requires_grad_()
+    arguments = dict(zip("qkv", small("cpu"), strict=True), table=slopes("cpu", 4).requires_grad_())
     graph = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)
     # With one graph, the compiler's own error quotes ours.
     with refusal(RuntimeError if fullgraph else foveal.UnsupportedError, "needs a gradient"):
@@ -272,14 +347,16 @@ def test_a_compiled_call_refuses_gradients(name, fullgraph):
         assert_same(graph(**arguments), attend(**arguments))
 
 
-def test_the_operators_themselves_refuse_gradients():
+def test_the_operators_themselves_refuse_the_gradients_that_they_lack():
     q, k, v = small("cpu")
     needy = q.clone().requires_grad_()
     with refusal(foveal.UnsupportedError, "out needs a gradient"):
         torch.ops.foveal.attention_into(q, k, v, needy)
-    with refusal(foveal.UnsupportedError, "outputs[0] needs a gradient"):
-        torch.ops.foveal.merge([needy], [normal("cpu", 2, 4, 40)])
-    with refusal(foveal.UnsupportedError, "q needs a gradient"):
+    with refusal(foveal.UnsupportedError, "cannot pass through out="):
+        torch.ops.foveal.attention_into(needy, k, v, q)
+    with refusal(foveal.UnsupportedError, "no double backward"):
+        torch.ops.foveal.attention_backward(needy, q, q[..., 0], "q k v", None, q, k, v)
+    with refusal(foveal.UnsupportedError, "needs a gradient inside a torch.func transform"):
         torch.func.grad(lambda x: foveal.attention(x, k, v).sum())(q)
 
 

@@ -10,6 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 import foveal
+from support.dropout import state
 from support.features import (
     additive,
     integers,
@@ -19,6 +20,7 @@ from support.features import (
     slopes,
     with_unseen,
 )
+from support.gradients import check_gradients
 from support.kernels import DTYPES, FP8_DTYPES, HEAD_DIMS
 from support.layouts import (
     amid_nan,
@@ -32,6 +34,7 @@ from support.sequences import sequences
 
 # For each seed. On a Hopper kernel nearly every example compiles a program of its own.
 EXAMPLES = {"cpu": 8, "hopper": 12, "general": 100}
+GRADIENT_EXAMPLES = {"cpu": 5, "hopper": 4, "general": 12}
 SEEDS = int(os.environ.get("FOVEAL_TEST_SEEDS", "4"))
 
 # The worst of a few rows is luck, in a kernel and in the emulation. The rows with the fewest keys
@@ -216,21 +219,44 @@ def summary(x):
     return repr(x)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_any_call_keeps_the_promise(kernel, seed):
+def for_examples(examples, kernel, seed, check):
+    """Calls `check(draw, inputs, options)` on as many calls as `examples` gives the kernel."""
+
     @hypothesis.seed(f"{kernel.name} {seed}")
     @hypothesis.settings(
-        max_examples=EXAMPLES.get(kernel.family, EXAMPLES["cpu"]),
+        max_examples=examples.get(kernel.family, examples["cpu"]),
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],  # Shrinking would compile hundreds of programs.
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(st.data())
-    def check(data):
+    def run(data):
         inputs, options = draw_call(data.draw, kernel)
         for name, value in (*zip("qkv", inputs, strict=True), *options.items()):
             hypothesis.note(f"{name}: {summary(value)}")
-        kernel.check(*inputs, **options)
+        check(data.draw, inputs, options)
 
-    check()
+    run()
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_any_call_keeps_the_promise(kernel, seed):
+    for_examples(
+        EXAMPLES, kernel, seed, lambda _, inputs, options: kernel.check(*inputs, **options)
+    )
+
+
+@pytest.mark.kernels(precision="exact")
+@pytest.mark.parametrize("seed", range(max(1, SEEDS // 2)))
+def test_any_calls_gradients_keep_the_promise(kernel, seed):
+    def check(draw, inputs, options):
+        if options.get("out_dtype") != torch.float32:  # The promise is for no coarser an output.
+            options.pop("out_dtype", None)
+        if draw(st.booleans()):
+            options["dropout"] = draw(one_of(0.1, 0.5))
+            options["dropout_state"] = state(kernel.device, draw(st.integers(0, 2**62)))
+        grad_lse = normal(kernel.device, *inputs[0].shape[:3], seed=9) if sometimes(draw) else None
+        check_gradients(kernel, *inputs, None, grad_lse, deterministic=sometimes(draw), **options)
+
+    for_examples(GRADIENT_EXAMPLES, kernel, f"gradients {seed}", check)

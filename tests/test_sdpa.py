@@ -194,15 +194,24 @@ def test_meaningless_arguments():
         ours(q, k, v, [True])
 
 
-def test_dropout_is_refused():
-    with refusal(foveal.UnsupportedError, "dropout_p is 0.1", "Pass 0"):
-        ours(*inputs("cpu"), dropout_p=0.1)
+@pytest.mark.parametrize(
+    "leading", [((2, 4), (2, 2), (2, 2)), ((3, 2, 4), (1, 4), (2, 1))], ids=["plain", "broadcast"]
+)
+def test_gradients(device, leading):
+    tensors = [x.requires_grad_() for x in (*inputs(device, *leading), normal(device, 4, 1, KEYS))]
+    found, expected = (
+        torch.autograd.grad(attend(*tensors, enable_gqa=True).square().sum(), tensors)
+        for attend in (ours, pytorchs)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 
 
-def test_gradients_are_refused():
-    q, k, v = inputs("cpu")
-    with refusal(foveal.UnsupportedError, "key needs a gradient"):
-        ours(q, k.requires_grad_(), v)
+def test_gradients_under_autocast(device):
+    tensors = [x.requires_grad_() for x in inputs(device)]
+    with torch.autocast(device, torch.bfloat16):
+        out = ours(*tensors)
+    expected = torch.autograd.grad(ours(*[x.bfloat16() for x in tensors]).sum(), tensors)
+    assert_same(torch.autograd.grad(out.sum(), tensors), expected)
 
 
 @pytest.mark.parametrize(

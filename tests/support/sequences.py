@@ -77,35 +77,39 @@ class Sequence:
         products.mul_(self.scale)
         for table in (self.options.q_scale, self.options.k_scale):
             if table is not None:
-                products.mul_(self._by_head(table, products.dtype))
+                products.mul_(self.by_head(table, products.dtype))
         return products
 
     def scores(self, products, rows):
-        """Turns the products of these rows into scores, in place and in their type."""
+        """Turns the products of these rows into scores of their type, and overwrites them."""
         options, scores = self.options, self.scaled(products)
         bias = None if options.bias is None else self._cut(options.bias, rows).to(scores.dtype)
         if options.bias_before_scale:
             scores += self.scale * bias
         if options.softcap is not None:
-            scores.div_(options.softcap).tanh_().mul_(options.softcap)
+            scores = options.softcap * scores.div_(options.softcap).tanh_()  # Autograd saves it.
         if bias is not None and not options.bias_before_scale:
             scores += bias
         if options.mask is not None and (mask := self._cut(options.mask, rows)).is_floating_point():
             scores += mask
         if options.alibi_slopes is not None:
-            scores -= self._by_head(options.alibi_slopes, scores.dtype) * self._distance(rows).abs()
+            scores -= self.by_head(options.alibi_slopes, scores.dtype) * self._distance(rows).abs()
         visible = self.visible(rows)
         return scores if visible.all() else scores.masked_fill_(~visible, -math.inf)
 
     def finished(self, out, lse):
         """Applies V's scale and the sinks to plain attention's results."""
         if self.options.v_scale is not None:
-            out = out * self._by_head(self.options.v_scale, out.dtype)
+            out = out * self.by_head(self.options.v_scale, out.dtype)
         if self.options.sinks is not None:
-            total = lse.logaddexp(self._by_head(self.options.sinks, lse.dtype)[..., 0])
+            total = lse.logaddexp(self.by_head(self.options.sinks, lse.dtype)[..., 0])
             share = torch.where(lse == -math.inf, 0.0, (lse - total).exp())
             out, lse = out * share[..., None], total
         return out, lse
+
+    def part_of(self, term):
+        """What covers all of this sequence's scores."""
+        return self._cut(term, torch.arange(self.q.shape[2], device=self.q.device))
 
     def _distance(self, rows):
         """How far each key lies after the one that each row is level with."""
@@ -129,7 +133,7 @@ class Sequence:
                 term = term.index_select(axis, index // size)
         return term
 
-    def _by_head(self, table, dtype):
+    def by_head(self, table, dtype):
         """A [sequences, heads or kv_heads] table as [batch, heads, 1, 1]."""
         table = table.reshape((1, 1, *table.shape)[-2:]).to(dtype)
         if table.shape[0] != 1:
