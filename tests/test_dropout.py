@@ -23,7 +23,7 @@ def mask_of(attend, device, queries=150, keys=300, **options):
     q, k, _ = random_inputs(device, queries, keys, heads=4, kv_heads=2)
     values = torch.eye(keys, -(-keys // 128) * 128, dtype=q.dtype, device=device).split(128, dim=1)
     outs = [attend(0 * q, k, v.expand_as(k).contiguous(), **options) for v in values]
-    return torch.cat(outs, dim=3)[..., :keys] != 0
+    return torch.cat(outs, dim=3)[..., :keys] > 0.5 / keys  # In 8 bits, V's zeros may not be exact.
 
 
 def test_the_reference_is_philox():
@@ -56,6 +56,7 @@ def test_output_and_gradients(kernel):
     options = {"dropout": 0.2, "dropout_state": state(kernel.device), "causal": "bottom_right"}
     q, k, v = kernel.inputs(150, 300, heads=4, kv_heads=2)
     check_gradients(kernel, q, k, v, None, normal(kernel.device, *q.shape[:3]), **options)
+    v += 1  # A kernel that centres V must add back only the share that was kept.
     out, lse = kernel(q, k, v, return_lse=True, **options)
     expected = by_formula(torch.float64, q, k, v, output_gradient(q, v), **options)
     budget = {"exact": 0.5, "balanced": 3, "fast": 8}[kernel.precision]
@@ -135,8 +136,8 @@ def test_each_replay_of_a_graph_draws_a_mask_for_both_passes(kernel):
     masks = []
     for _ in range(2):
         graph.replay()
-        masks.append(out != 0)
-        assert_same(grad_v.mT != 0, masks[-1])
+        masks.append(out > 1 / 128)
+        assert_same(grad_v.mT > 1 / 128, masks[-1])
     assert 0.45 < (masks[0] != masks[1]).float().mean() < 0.55
 
 

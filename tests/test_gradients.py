@@ -52,10 +52,15 @@ def test_other_head_dims_and_types(kernel, dim, value_dim, dtype):
 
 
 @exact
-@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (9, 9), (257, 129), (130, 515)])
+@pytest.mark.parametrize(("queries", "keys"), [(9, 9), (257, 129), (130, 515)])
 @pytest.mark.parametrize("causal", [False, "top_left", "bottom_right"])
 def test_lengths(kernel, queries, keys, causal):
     check_gradients(kernel, *kernel.inputs(queries, keys), causal=causal)
+
+
+@exact
+def test_one_query(kernel):
+    check_gradients(kernel, *kernel.inputs(1, 300, heads=8, kv_heads=2))
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
@@ -84,8 +89,14 @@ def test_the_score_gradients_of_a_row_sum_to_zero(kernel):
 @exact
 @pytest.mark.parametrize(
     "view",
-    [lambda x: x.new_ones(()).expand_as(x), lambda x: x[:, :, :1].expand_as(x)]
-    + [tokens_first, dim_first, misaligned, amid_nan],
+    [
+        lambda x: x.new_ones(()).expand_as(x),
+        lambda x: x[:, :, :1].expand_as(x),
+        tokens_first,
+        dim_first,
+        misaligned,
+        amid_nan,
+    ],
     ids=["sum", "one_row", "tokens_first", "dim_first", "misaligned", "amid_nan"],
 )
 def test_the_outputs_gradient_has_any_strides(kernel, view):

@@ -109,11 +109,21 @@ def draw_dropout_state(like: Tensor, generator: torch.Generator | None) -> Tenso
     """An ordinary random tensor, so graphs, checkpoints and compilers know how to treat it."""
     if generator is None:
         return torch.randint(2**62, (2,), device=like.device)
+    _check_generator(like, generator)
+    return torch.randint(2**62, (2,), device=like.device, generator=generator)
+
+
+def _undrawn_dropout_state(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    if generator is not None:
+        _check_generator(like, generator)
+    return like.new_empty(2, dtype=torch.int64)
+
+
+def _check_generator(like: Tensor, generator: object) -> None:
     if not isinstance(generator, torch.Generator) or generator.device.type != like.device.type:
         raise InvalidArgumentError(
             f"attention: generator is no torch.Generator for {like.device.type}. Pass one, or None."
         )
-    return torch.randint(2**62, (2,), device=like.device, generator=generator)
 
 
 def _settle_dropout(
@@ -158,7 +168,7 @@ def explain(
     tensors, values = sort_arguments({"q": q, "k": k, "v": v}, return_lse, options)
     if check_call(tensors, values):
         values["return_lse"] = True  # The backward pass needs it.
-    _settle_dropout(tensors, values, lambda like, _: like.new_empty(2, dtype=torch.int64))
+    _settle_dropout(tensors, values, _undrawn_dropout_state)
     return explanation_of(_direct.call_of(tensors, values).explain())
 
 
