@@ -11,7 +11,7 @@ from foveal._yardstick import error_percent
 from support.accuracy import assert_same
 from support.dropout import WORD, kept, philox, state
 from support.features import normal, offsets
-from support.gradients import by_formula, check_gradients, output_gradient
+from support.gradients import by_formula, by_kernel, check_gradients, output_gradient
 from support.kernels import random_inputs
 from support.refusals import refusal
 
@@ -76,6 +76,19 @@ def test_packed_sequences_with_terms(kernel):
         dropout=0.5,
         dropout_state=state(device),
     )
+
+
+@exact
+def test_rows_of_one_key_err_by_the_outputs_rounding(kernel):
+    """Their true dQ and dK are 0. But the output is a scaled value, which had to be rounded."""
+    options = {"dropout": 0.1, "dropout_state": state(kernel.device)}
+    q, k, v = kernel.inputs(256, 1)
+    grad_out = output_gradient(q, v)
+    found = by_kernel(kernel, q, k, v, grad_out, **options)
+    rounding = by_formula(torch.float64, q, k, v, grad_out, **options).out - found.out
+    grad_scores = (grad_out * rounding).sum(3, keepdim=True) * q.shape[3] ** -0.5
+    assert error_percent(found.gradients["q"], grad_scores * k) < 1
+    assert error_percent(found.gradients["k"], grad_scores.mT @ q.double()) < 1
 
 
 @exact

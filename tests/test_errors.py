@@ -132,7 +132,7 @@ def test_a_forced_kernel_of_another_device():
 def test_no_gradient_passes_through_out(name):
     tensors = arguments() | {"out": torch.zeros(Q_SHAPE, dtype=torch.bfloat16)}
     tensors[name].requires_grad_()
-    with refusal(foveal.UnsupportedError, "needs a gradient", "out", "torch.no_grad()"):
+    with refusal(foveal.UnsupportedError, "needs a gradient", "torch.no_grad()"):
         foveal.attention(**tensors)
     with torch.no_grad():
         assert foveal.attention(**tensors).any()

@@ -123,15 +123,12 @@ def test_opcheck_of_merge(device, out_dtype):
 def test_opcheck_with_gradients(device, packing):
     qkv = normal(device, 2, 40, 3, 4, 64, dtype=torch.bfloat16).permute(2, 0, 3, 1, 4)
     inputs = {"none": qkv.unbind(), "kv": (qkv[0], qkv[1:]), "qkv": (qkv,)}[packing]
+    options = terms(device) | {"causal": True, "return_lse": packing == "kv"}
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    options["sinks"].requires_grad_()
     function = foveal.attention if packing == "none" else foveal.attention_packed
-    call = operator_call(
-        function, *inputs, causal=True, return_lse=packing == "kv", **terms(device)
-    )
-    arguments = [
-        x.clone().requires_grad_() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
-        for x in call[1]
-    ]
-    assert set(torch.library.opcheck(call[0], tuple(arguments)).values()) == {"SUCCESS"}
+    call = operator_call(function, *inputs, **options)
+    assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_attention_backward(device):
@@ -199,7 +196,8 @@ def operator_call(function, *args, **kwargs):
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.append((operator, args))
+            if operator is not torch.ops.aten.new_empty.default:  # An lse that was not asked for.
+                seen.append((operator, args))
             return operator(*args, **kwargs or {})
 
     with Watch():

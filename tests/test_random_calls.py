@@ -197,15 +197,16 @@ def draw_call(draw, kernel):
     k, v = with_unseen(math.nan, q, k, v, **options)
     layouts = ALIGNED + AWKWARD if unusual and not tuned_only else ALIGNED
     inputs = [draw_layout(draw, x.to(dtype), layouts) for x in (q, k, v)]
-    hypothesis.assume(rows_with_several_keys(*inputs, **options) >= MIN_ROWS)
+    hypothesis.assume(count_rows(lambda keys: keys > 1, *inputs, **options) >= MIN_ROWS)
     if sometimes(draw):
         options["out_dtype"] = draw(one_of(*DTYPES))
     return inputs, options
 
 
-def rows_with_several_keys(q, k, v, **options):
+def count_rows(chosen, q, k, v, **options):
+    """The rows for which `chosen(number of visible keys)` holds."""
     return sum(
-        int((sequence.visible(rows).sum(3) > 1).expand(*sequence.q.shape[:2], len(rows)).sum())
+        int(chosen(sequence.visible(rows).sum(3)).expand(*sequence.q.shape[:2], len(rows)).sum())
         for sequence in sequences(q, k, v, **options)
         for rows in sequence.row_chunks()
     )
@@ -253,7 +254,11 @@ def test_any_calls_gradients_keep_the_promise(kernel, seed):
     def check(draw, inputs, options):
         if options.get("out_dtype") != torch.float32:  # The promise is for no coarser an output.
             options.pop("out_dtype", None)
-        if draw(st.booleans()):
+        # Plain PyTorch has no error to compare with in a row of one key, where dropout gives the
+        # kernels one. tests/test_dropout.py checks many such rows.
+        visibility = {name: x for name, x in options.items() if name != "out_dtype"}
+        lone_rows = count_rows(lambda keys: keys == 1, *inputs, **visibility)
+        if draw(st.booleans()) and lone_rows <= 4 * inputs[0].shape[:2].numel():
             options["dropout"] = draw(one_of(0.1, 0.5))
             options["dropout_state"] = state(kernel.device, draw(st.integers(0, 2**62)))
         grad_lse = normal(kernel.device, *inputs[0].shape[:3], seed=9) if sometimes(draw) else None
