@@ -122,27 +122,27 @@ def test_opcheck_of_merge(device, out_dtype):
 @pytest.mark.parametrize("packing", ["none", "kv", "qkv"])
 def test_opcheck_with_gradients(device, packing):
     qkv = normal(device, 2, 40, 3, 4, 64, dtype=torch.bfloat16).permute(2, 0, 3, 1, 4)
-    inputs = {"none": qkv.unbind(), "kv": (qkv[0], qkv[1:]), "qkv": (qkv,)}[packing]
-    options = terms(device) | {"causal": True, "return_lse": packing == "kv"}
-    inputs = [x.clone().requires_grad_() for x in inputs]
+    inputs = {"none": qkv.unbind(), "kv": (qkv[0], qkv[1:], None), "qkv": (None, None, qkv)}
+    inputs = tuple(x if x is None else x.clone().requires_grad_() for x in inputs[packing])
+    options = terms(device, 40) | {"causal": True, "return_lse": packing == "kv"}
+    options["bias"].requires_grad_()
     options["sinks"].requires_grad_()
-    function = foveal.attention if packing == "none" else foveal.attention_packed
-    call = operator_call(function, *inputs, **options)
-    assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+    operator = getattr(torch.ops.foveal, "attention" if packing == "none" else "attention_packed")
+    assert set(torch.library.opcheck(operator.default, inputs, options).values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_attention_backward(device):
     q, k, v = map(tokens_first, small(device))
-    options = terms(device)
+    options = terms(device, 50)
     out, lse = foveal.attention(q, k, v, return_lse=True, **options)
     options |= {"terms": ["bias", "sinks"], "grad_lse": -lse}
     call = operator_call(foveal.attention_backward, -out, q, k, v, out, lse, **options)
     assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
 
 
-def terms(device):
+def terms(device, keys):
     return {
-        "bias": normal(device, 4, 40, 1, dtype=torch.bfloat16),
+        "bias": normal(device, 4, 1, keys, dtype=torch.bfloat16),
         "sinks": normal(device, 4),
         "dropout": 0.1,
         "dropout_state": state(device),
@@ -196,8 +196,7 @@ def operator_call(function, *args, **kwargs):
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator is not torch.ops.aten.new_empty.default:  # An lse that was not asked for.
-                seen.append((operator, args))
+            seen.append((operator, args))
             return operator(*args, **kwargs or {})
 
     with Watch():
