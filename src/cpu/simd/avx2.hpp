@@ -118,8 +118,11 @@ struct Float32Product {
   static FOVEAL_INLINE Floats pack(const Floats (&terms)[kGroup]) { return terms[0]; }
   static FOVEAL_INLINE void store_lanes(float* words, Floats terms) { store(words, terms); }
   static FOVEAL_INLINE Sum as_sum(Floats bits) { return bits; }
+  /// The tile takes all 16 registers. Given the intrinsic, GCC 12 loads the strips again for each
+  /// row.
   static FOVEAL_INLINE Sum step(Sum sum, Floats strip, Floats row) {
-    return multiply_add(strip, row, sum);
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(strip), "x"(row));
+    return sum;
   }
   static FOVEAL_INLINE Floats to_floats(Sum sum) { return sum; }
 };
