@@ -64,7 +64,10 @@ class Backward {
 
   void differentiate(i64 index, Turn& turn) const {
     const QueryBlock block(call_, head_, index * kMaxBlockPanels, kMaxBlockPanels);
-    for (int strip = 0; strip < block.strips(); ++strip) start_strip(strip, block.rows(strip));
+    for (int strip = 0; strip < block.strips(); ++strip) {
+      prefetch_rows(block.rows(strip + 1));
+      start_strip(strip, block.rows(strip));
+    }
     for (int strip = 0; keys_ > 0 && strip < block.strips(); ++strip) refine_levels(block, strip);
     for (int tile = block.first_tile(); tile < block.end_tile(); ++tile) {
       turn.pass(head_.sequence.first_key + tile * kTileKeys);
@@ -109,6 +112,13 @@ class Backward {
   [[nodiscard]] float value_factor() const {
     return call_.dropout.gain *
            of_head(call_.terms.value_scale, head_.sequence_index, head_.kv_head, 1);
+  }
+
+  FOVEAL_INLINE void prefetch_rows(const QueryRows& rows) const {
+    const Gradients& gradients = call_.gradients;
+    rows.prefetch_queries_and_outputs();
+    rows.prefetch(gradients.output, gradients.output_strides, call_.value_dim);
+    rows.prefetch(gradients.query, gradients.query_strides, call_.dim);
   }
 
   void start_strip(int strip, const QueryRows& rows) const {

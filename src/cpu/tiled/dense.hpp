@@ -21,6 +21,8 @@ FOVEAL_INLINE constexpr int spaced_strip_floats(int vectors) {
 /// Between the strips of a tile's scores.
 inline constexpr int kScoreStride = spaced_strip_floats(kTileKeys);
 
+inline constexpr int kRowsAhead = 16;
+
 /// Rows lie far apart when heads are nested inside tokens, and the processor does not foresee that.
 FOVEAL_INLINE void prefetch_row(const std::byte* row, i64 stride_bytes, int dim) {
   if (stride_bytes > i64{sizeof(float)}) return;

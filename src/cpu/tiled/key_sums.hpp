@@ -63,6 +63,9 @@ class KeySums {
     const int end = smaller(head.sequence.mask.keys, (tile + 1) * kTileKeys);
     with_wide_element(dtype, [&](auto element) {
       for (int key = tile * kTileKeys; key < end; ++key) {
+        if (const int ahead = key + kRowsAhead; ahead < head.sequence.mask.keys) {
+          prefetch_row(tensor + (offset + ahead * strides.token), strides.element, dim_);
+        }
         float* sums = sums_of(key);
         seen.has(key) ? scale(sums, layout_.width(), factor) : clear(sums, layout_.width());
         element.write_row(tensor + (offset + key * strides.token), strides.element, dim_, sums);

@@ -44,8 +44,6 @@ class TokenLoader {
   }
 
  private:
-  static constexpr int kRowsAhead = 16;
-
   TokenLoader(DType dtype, const std::byte* data, const ByteStrides& strides, int dim,
               const Head& head, const SeenKeys& seen)
       : dtype_(dtype),
@@ -108,13 +106,13 @@ class QueryRows {
     return head_in_batch(row) * call_.queries + query_in_tensor(row);
   }
 
+  FOVEAL_INLINE void prefetch(const std::byte* tensor, const ByteStrides& strides, int dim) const {
+    for (int i = 0; i < count_; ++i)
+      prefetch_row(tensor + offset(strides, i), strides.element, dim);
+  }
   FOVEAL_INLINE void prefetch_queries_and_outputs() const {
-    for (int i = 0; i < count_; ++i) {
-      prefetch_row(call_.query + offset(call_.query_strides, i), call_.query_strides.element,
-                   call_.dim);
-      prefetch_row(call_.output + offset(call_.output_strides, i), call_.output_strides.element,
-                   call_.value_dim);
-    }
+    prefetch(call_.query, call_.query_strides, call_.dim);
+    prefetch(call_.output, call_.output_strides, call_.value_dim);
   }
 
   /// Fills dense[kLanes][padded(dim)], with zeros past count().
