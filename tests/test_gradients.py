@@ -124,7 +124,7 @@ def test_strides_of_2_to_the_30(kernel, axis):
     views = [buffer.as_strided(q.shape, strides, index * q.numel()) for index in range(8)]
     for view, x in zip(views, inputs, strict=False):
         view.copy_(x)
-    options = {"kernel": kernel.backward_name(), "deterministic": True}
+    options = {"kernel": kernel.backward_name, "deterministic": True}
     targets = dict(zip(("grad_q", "grad_k", "grad_v"), views[5:], strict=True))
     foveal.attention_backward(*views[:5], lse, **targets, **options)
     assert_same(views[5:], list(foveal.attention_backward(*inputs, lse, **options)[:3]))
@@ -200,7 +200,7 @@ def test_the_explicit_call_is_autograds_and_writes_in_place(device):
 
 def test_every_backward_kernel_is_chosen_or_has_a_reason(device):
     explanation = foveal.explain_backward(**finished_call(device))
-    names = {kernel.backward_name() for kernel in KERNELS}
+    names = {kernel.backward_name for kernel in KERNELS}
     assert sorted([explanation.kernel, *explanation.reasons]) == sorted(names)
     assert all(explanation.reasons.values())
 

@@ -97,6 +97,22 @@ def by_formula(dtype, q, k, v, grad_out, grad_lse=None, dropout=0, dropout_state
     return Results(out.detach(), lse.detach(), dict(zip(leaves, found, strict=False)), norms)
 
 
+def _backward_name(kernel, q, k, out, options):
+    """The family's own, but for the calls that Hopper's is known to leave to the general one."""
+    scores = (*q.shape[:3], k.shape[2])
+    summed = any(
+        name != "sinks" and x.numel() != math.prod(scores)
+        for name, x in differentiable_terms(options).items()
+    )
+    tuned = (
+        q.dtype == out.dtype
+        and max(q.shape[3], out.shape[3]) <= 128
+        and all(scores)
+        and not (summed and options.get("deterministic"))
+    )
+    return "general_backward" if kernel.family == "hopper" and not tuned else kernel.backward_name
+
+
 def by_kernel(kernel, q, k, v, grad_out, grad_lse=None, **options):
     """Through autograd, or for FP8 inputs by the explicit call."""
     terms = differentiable_terms(options)
@@ -109,7 +125,7 @@ def by_kernel(kernel, q, k, v, grad_out, grad_lse=None, **options):
     explicit = {name: x for name, x in options.items() if name != "out_dtype"}
     explicit |= {"grad_lse": grad_lse, "terms": list(terms), **kernel.backward_forcing}
     explanation = foveal.explain_backward(*arguments, **explicit)
-    assert explanation.kernel == kernel.backward_name(q.shape[3], v.shape[3], q.dtype), explanation
+    assert explanation.kernel == _backward_name(kernel, q, k, out, options), explanation
     if q.dtype.itemsize == 1:
         found = foveal.attention_backward(*arguments, **explicit)
         return Results(out, lse, {name: getattr(found, name) for name in leaves})

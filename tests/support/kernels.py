@@ -64,10 +64,9 @@ class Kernel:
         """What an explicit backward call must be told of a forward call with `forcing`."""
         return {"forward_kernel": self.name, "precision": self.precision}
 
-    def backward_name(self, dim=128, value_dim=128, dtype=torch.bfloat16):
-        """The kernel that is meant to run the backward pass of such a call."""
-        tuned = max(dim, value_dim) <= 128 and dtype not in FP8_DTYPES
-        return f"{'general' if self.family == 'hopper' and not tuned else self.family}_backward"
+    @property
+    def backward_name(self):
+        return f"{self.family}_backward"
 
     @property
     def lse_changes_output(self):
