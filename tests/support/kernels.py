@@ -60,6 +60,15 @@ class Kernel:
         return {"kernel": self.name, "precision": self.precision}
 
     @property
+    def backward_forcing(self):
+        """What an explicit backward call must be told of a forward call with `forcing`."""
+        return {"forward_kernel": self.name, "precision": self.precision}
+
+    @property
+    def backward_name(self):
+        return f"{self.family}_backward"
+
+    @property
     def lse_changes_output(self):
         """Whether asking for the log-sum-exp makes it round its weights another way."""
         return self.name == "hopper_fast"
