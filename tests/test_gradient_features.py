@@ -192,3 +192,17 @@ def test_deterministic_term_gradients_are_equal(kernel):
         for _ in range(4)
     )
     assert_same(others, [first] * 3)
+
+
+@exact
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.float32).min])
+def test_the_weights_of_rows_masked_by_a_huge_number_still_sum_to_one(kernel, lowest):
+    """Their log-sum-exp cannot tell how many keys share the weight. dV adds up to dO if it is 1."""
+    q, k, v = inputs(kernel)
+    keep = random_mask(kernel.device, QUERIES, KEYS)
+    keep[::3] = False
+    out = kernel(q, k, v.requires_grad_(), mask=additive(keep, hidden=lowest))
+    out.sum().backward()
+    rows = QUERIES * q.shape[1] / v.shape[1]
+    total = v.grad.float().sum(2)
+    torch.testing.assert_close(total, torch.full_like(total, rows), rtol=2**-7, atol=0)
