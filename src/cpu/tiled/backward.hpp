@@ -121,12 +121,23 @@ class Backward {
     rows.prefetch(gradients.query, gradients.query_strides, call_.dim);
   }
 
-  void start_strip(int strip, const QueryRows& rows) const {
-    clear(query_sums_ + strip * query_sum_floats(), query_sum_floats());
-    saved_[strip].read(call_, rows, staging_.dense, staging_.strip);
-    if (keys_ == 0) return;
+  void start_output_gradients(int strip, const QueryRows& rows) const {
+    const Gradients& gradients = call_.gradients;
+    rows.read(call_.output_dtype, gradients.output, gradients.output_strides, call_.value_dim,
+              staging_.dense);
+    saved_[strip].clear_blind(staging_.dense, padded(call_.value_dim));
     value_sums_.set_rows(strip, staging_.dense);
     weight_gradients_.pack_rows(strip, staging_);
+    rows.read(call_.output_dtype, call_.output, call_.output_strides, call_.value_dim,
+              staging_.dense);
+    saved_[strip].set_row_terms(gradients, rows, weight_gradients_.times_own_rows(strip, staging_));
+  }
+
+  void start_strip(int strip, const QueryRows& rows) const {
+    clear(query_sums_ + strip * query_sum_floats(), query_sum_floats());
+    saved_[strip].read_lse(call_, rows);
+    start_output_gradients(strip, rows);
+    if (keys_ == 0) return;
 
     const int width = padded(call_.dim);
     rows.read_queries(staging_.dense);

@@ -27,6 +27,17 @@ class DotProducts {
     policy_.pack_queries(staging, rows(strip), softmax);
   }
 
+  /// Each of a strip's rows times its own row of staging.dense, which is overwritten. It rounds as
+  /// compute() does, so dO·O and dO·V cancel exactly where one key has all the weight.
+  [[nodiscard]] Floats times_own_rows(int strip, Staging staging) const {
+    policy_.pack_keys(staging, 0, staging.dense);
+    Floats sum = zeros();
+    for (int word = 0; word < policy_.key_strip_floats(); word += kLanes) {
+      sum = Product::step(sum, load(rows(strip) + word), load(staging.dense + word));
+    }
+    return sum;
+  }
+
   template <int kStrips>
   FOVEAL_NOINLINE void compute(int first_strip, int tile, int count, Prefetcher& ahead) const {
     const typename Policy::template Scorer<kStrips> score_keys(policy_, rows(first_strip), tile);

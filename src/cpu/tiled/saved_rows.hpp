@@ -8,27 +8,20 @@ namespace foveal::cpu::FOVEAL_ISA {
 /// What the backward pass keeps of each row of a strip: its softmax, and its row term.
 class SavedRows {
  public:
-  /// Leaves dO in dense rows. `outputs` is scratch of the same size.
-  FOVEAL_NOINLINE void read(const Call& call, const QueryRows& rows, float* output_gradients,
-                            float* outputs) {
-    const Gradients& gradients = call.gradients;
-    const int width = padded(call.value_dim);
-    rows.read(call.output_dtype, gradients.output, gradients.output_strides, call.value_dim,
-              output_gradients);
-    rows.read(call.output_dtype, call.output, call.output_strides, call.value_dim, outputs);
+  void read_lse(const Call& call, const QueryRows& rows) {
     for (int row = 0; row < kLanes; ++row) {
       lse_[row] = row < rows.count() ? call.lse[rows.index(row)] : -kInfinity;
-      double term = 0;
-      if (!is_blind(row)) {
-        term = dot(output_gradients + row * width, outputs + row * width, width);
-        if (gradients.lse != nullptr) term -= gradients.lse[rows.index(row)];
-      }
-      row_term_[row] = static_cast<float>(term);
-      if (gradients.row_terms != nullptr && row < rows.count()) {
-        gradients.row_terms[rows.index(row)] = row_term_[row];
-      }
     }
-    clear_blind(output_gradients, width);
+  }
+
+  /// From each row's dO · O.
+  void set_row_terms(const Gradients& gradients, const QueryRows& rows, Floats products) {
+    store(row_term_, products);
+    for (int row = 0; row < rows.count(); ++row) {
+      if (gradients.lse != nullptr) row_term_[row] -= gradients.lse[rows.index(row)];
+      if (is_blind(row)) row_term_[row] = 0;
+      if (gradients.row_terms != nullptr) gradients.row_terms[rows.index(row)] = row_term_[row];
+    }
   }
 
   /// Rows with no key and no sink, and spare lanes, may hold anything and have no gradient.
@@ -70,14 +63,6 @@ class SavedRows {
 
  private:
   [[nodiscard]] bool is_blind(int row) const { return lse_[row] == -kInfinity; }
-
-  static double dot(const float* a, const float* b, int width) {
-    Floats sums = zeros();
-    for (int d = 0; d < width; d += kLanes) sums = multiply_add(load(a + d), load(b + d), sums);
-    double sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    return sum;
-  }
 
   float lse_[kLanes], row_term_[kLanes];
   float top_[kLanes], unit_log2_[kLanes], offset_log2_[kLanes];
