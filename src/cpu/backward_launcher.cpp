@@ -113,7 +113,7 @@ class CpuBackwardLauncher final : public BackwardLauncher {
     // Each packed sequence, and each run of spare queries, may end in a short block.
     const i64 blocks =
         query.batch() * blocks_of(schedule_.longest()) + sequence_count(problem.forward) + 2;
-    progress_ = layout_.reserve_for<int>(blocks * problem.forward.key.heads());
+    progress_ = layout_.reserve_for<std::atomic<int>>(blocks * problem.forward.key.heads());
     if (problem.optional.sinks) {
       row_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
     }
@@ -142,10 +142,10 @@ class CpuBackwardLauncher final : public BackwardLauncher {
   }
 
  private:
-  void differentiate(const Wave& wave, int* progress) const {
+  void differentiate(const Wave& wave, std::atomic<int>* progress) const {
     const i64 blocks =
         wave.number_items([](const Geometry& geometry) { return blocks_of(geometry); });
-    if (progress != nullptr) std::fill_n(progress, blocks, 0);
+    if (progress != nullptr) std::uninitialized_value_construct_n(progress, blocks);
     parallel_for(wave.threads(), blocks, [&](i64 item, int thread) {
       const WaveHead& head = wave.owner_of(item);
       Turn turn(progress, heads_share_sums_ ? 0 : head.first_item, item);
@@ -160,7 +160,7 @@ class CpuBackwardLauncher final : public BackwardLauncher {
   bool heads_share_sums_;
   WorkspaceLayout layout_;
   WaveSchedule schedule_;
-  WorkspaceLayout::Part<int> progress_;
+  WorkspaceLayout::Part<std::atomic<int>> progress_;
   WorkspaceLayout::Part<float> row_terms_;
 };
 

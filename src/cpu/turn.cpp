@@ -1,17 +1,16 @@
 #include "cpu/turn.hpp"
 
-#include <atomic>
 #include <thread>
 
 namespace foveal::cpu {
 
-Turn::Turn(int* progress, i64 first, i64 own)
+Turn::Turn(std::atomic<int>* progress, i64 first, i64 own)
     : progress_(progress), first_unfinished_(first), own_(own) {}
 
 void Turn::wait(int end_key) {
   if (progress_ == nullptr) return;
   for (i64 block = first_unfinished_; block < own_; ++block) {
-    const std::atomic_ref passed(progress_[block]);
+    const std::atomic<int>& passed = progress_[block];
     while (passed.load(std::memory_order_acquire) < end_key) std::this_thread::yield();
     if (block == first_unfinished_ && passed.load(std::memory_order_acquire) == kAllKeys) {
       ++first_unfinished_;
@@ -21,7 +20,7 @@ void Turn::wait(int end_key) {
 
 void Turn::pass(int end_key) const {
   if (progress_ == nullptr) return;
-  std::atomic_ref(progress_[own_]).store(end_key, std::memory_order_release);
+  progress_[own_].store(end_key, std::memory_order_release);
 }
 
 }  // namespace foveal::cpu

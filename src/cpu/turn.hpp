@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "common/portability.hpp"
 
 namespace foveal::cpu {
@@ -14,7 +16,7 @@ class Turn {
 
   /// Block `own` follows the blocks from `first` on. `progress` starts as a 0 for each block, or is
   /// null if one thread runs them all.
-  Turn(int* progress, i64 first, i64 own);
+  Turn(std::atomic<int>* progress, i64 first, i64 own);
 
   /// Returns once no earlier block will add to a key before `end_key`.
   void wait(int end_key);
@@ -22,7 +24,7 @@ class Turn {
   void pass(int end_key) const;
 
  private:
-  int* progress_;
+  std::atomic<int>* progress_;
   i64 first_unfinished_, own_;
 };
 
