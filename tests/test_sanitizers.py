@@ -46,16 +46,37 @@ def sample_calls():
     )
 
 
+def sample_training_calls():
+    def inputs(**shape):
+        return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=2, kv_heads=1, **shape)
+
+    garbage = integers("cuda", [2**31 - 1, -7, 100, 90, 2**30])
+    packed = (offsets("cuda", [30, 0, 190]), offsets("cuda", [500, 9, 80]))
+    mask = random_mask("cuda", QUERIES, KEYS) & random_mask("cuda", KEYS, keep=0.99)
+    yield inputs(), {"causal": "bottom_right", "deterministic": True}
+    yield inputs(dim=40), {"cu_seqlens": packed, "mask": mask, "dropout": 0.1}
+    yield inputs(dim=40), {"cu_seqlens": (packed[0], garbage[:4]), "mask": mask, "dropout": 0.1}
+    terms = {"bias": additive(mask, hidden=-1e9), "sinks": normal("cuda", 2) - 1e9}
+    terms["bias"][0] = -1e9
+    yield inputs(), {name: x.requires_grad_() for name, x in terms.items()}
+
+
 def run_sample():
     def run(kernel, inputs, options):
         return kernel(*inputs, **options)
 
+    def train(inputs, options):
+        foveal.attention(*(x.requires_grad_() for x in inputs), **options).sum().backward()
+
     calls = [(k, *call) for call in sample_calls() for k in KERNELS if k.device == "cuda"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
+        trained = [pool.submit(train, *call) for call in sample_training_calls()]
         (out, lse), *_ = pool.map(run, *zip(*calls, strict=True))
+    for job in trained:
+        job.result()
     foveal.merge([out, out], [lse, lse])
     torch.cuda.synchronize()
-    print(len(calls), "calls ran")
+    print(len(calls) + len(trained), "calls ran")
 
 
 @pytest.mark.gpu
@@ -73,7 +94,7 @@ def test_the_sanitizer_finds_nothing(tool, verdict):
         timeout=TIMEOUT_SECONDS,
         check=False,
     )
-    assert "20 calls ran" in result.stdout, result.stdout + result.stderr
+    assert "24 calls ran" in result.stdout, result.stdout + result.stderr
     assert verdict in result.stdout, result.stdout
 
 
