@@ -42,6 +42,19 @@ TEST(Planner, ShortCallsRunExactAndSayWhy) {
                       explain(problem, gpu(90)).others[0].reason);
 }
 
+TEST(Planner, FastAvoidsFp8WhereItWasMeasuredToLose) {
+  const AttentionProblem flux = gpu_problem({1, 24, 4608, 128}, Precision::fast);
+  AttentionProblem problem = flux;
+  problem.extras.mask = contiguous({1, 1, 1, 4608}, DType::boolean, kGpu);
+  EXPECT_EQ(chosen(problem), "hopper_fast");
+  problem = flux;
+  problem.extras.bias = contiguous({1, 24, 4608, 4608}, DType::bfloat16, kGpu);
+  EXPECT_NE(chosen(problem), "hopper_fast");
+  problem = flux;
+  problem.dropout = 0.1;
+  EXPECT_NE(chosen(problem), "hopper_fast");
+}
+
 TEST(Planner, AForcedKernelRunsEvenIfSlowerButNeverBreaksThePromise) {
   AttentionProblem problem = gpu_problem({1, 1, 8, 64}, Precision::fast);
   problem.kernel = "hopper_fast";

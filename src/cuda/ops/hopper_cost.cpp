@@ -36,7 +36,7 @@ const Costs& costs_of(const ForwardConfig& config) {
   return config.unbiased_sums ? kFastUnbiased : kFast;
 }
 
-BlockCost block_cost(const ForwardConfig& config) {
+BlockCost cost_without_dropout(const ForwardConfig& config) {
   const int dim = padded_value_dim(std::max(config.key_dim, config.value_dim));
   const Costs& costs = costs_of(config);
   if (config.consumers == 3) return costs.three.at(dim / 32 - 2);
@@ -44,6 +44,12 @@ BlockCost block_cost(const ForwardConfig& config) {
   // Terms hide most of what the products gain, unless the heads are wide.
   const double least = costs_of({}).two[0].per_tile;
   return {config.with_terms() ? std::max(plain.per_tile, least) : plain.per_tile, plain.fixed};
+}
+
+BlockCost block_cost(const ForwardConfig& config) {
+  constexpr double kDropoutPerTile = 1.7;  // About the same with two consumers as with three.
+  const BlockCost cost = cost_without_dropout(config);
+  return {cost.per_tile + (config.dropout ? kDropoutPerTile : 0), cost.fixed};
 }
 
 double preparation_microseconds(const ForwardConfig& config, double keys) {
