@@ -82,15 +82,16 @@ struct KeyJob {
            (Config.call.mask_rows && (of.cover & TileCover::kAlters) != 0);
   }
 
-  /// Whole warps call this, and all find the same tiles. The last queries of every head of the group
-  /// come first, so that the blocks of a K/V head keep in step and share the cache. In a deterministic call a dead
-  /// tile still takes its turn.
+  /// Whole warps call this, and all find the same tiles. The last queries of every head of the
+  /// group come first, so that the blocks of a K/V head keep in step and share the cache. In a
+  /// deterministic call a dead tile still takes its turn.
   template <class Visit>
   FOVEAL_DEVICE void for_each_tile(const BackwardParams& params, Visit visit) const {
     constexpr bool kCovered = Config.call.mask_rows || Config.call.mask.present();
     const Divisor group = params.group_size;
     const auto tile_at = [&](int step) {
-      return QueryTile{key_head * group.value() + step % group, first_tile + step / group, TileCover::kShows};
+      return QueryTile{key_head * group.value() + step % group, first_tile + step / group,
+                       TileCover::kShows};
     };
     const auto last_step = [&] { return (end_tile - first_tile) * group.value() - 1; };
     u32 covers = 0;
