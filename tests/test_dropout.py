@@ -171,3 +171,14 @@ def test_each_replay_of_a_graph_draws_a_mask_for_both_passes(kernel):
 def test_a_meaningless_option(call, options, cause):
     with refusal(foveal.InvalidArgumentError, cause):
         call(*random_inputs("cpu", 4, 4), **{"dropout": 0.1} | options)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_refuses_a_generator_that_it_cannot_restore(use_reentrant):
+    def layer(q, k, v):
+        return foveal.attention(q, k, v, dropout=0.5, generator=torch.Generator())
+
+    inputs = [x.requires_grad_() for x in random_inputs("cpu", 4, 5)]
+    out = checkpoint(layer, *inputs, use_reentrant=use_reentrant)
+    with refusal(foveal.UnsupportedError, "does not restore a generator", "Leave generator unset"):
+        out.sum().backward()

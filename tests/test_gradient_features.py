@@ -206,3 +206,11 @@ def test_the_weights_of_rows_masked_by_a_huge_number_still_sum_to_one(kernel, lo
     rows = QUERIES * q.shape[1] / v.shape[1]
     total = v.grad.float().sum(2)
     torch.testing.assert_close(total, torch.full_like(total, rows), rtol=2**-7, atol=0)
+
+
+def test_a_list_that_changes_after_the_call_does_not_reach_the_backward_pass():
+    q, k, v = random_inputs("cpu", 30, 30)
+    window = [3, 3]
+    first, second = (foveal.attention(q.requires_grad_(), k, v, window=x) for x in (window, (3, 3)))
+    window[0] = 20
+    assert_same(*(torch.autograd.grad(out.sum(), q) for out in (first, second)))

@@ -142,3 +142,28 @@ def test_flags_that_do_not_fit(change, error, cause):
     arguments = dict.fromkeys(flags, False) | {"p_dropout": 0.0, "max_seq_len": 5} | change
     with refusal(error, cause):
         fmha.fwd(torch.zeros(8, 3, HEADS, DIM), offsets("cpu", [3, 5]), **arguments)
+
+
+def test_bwd_does_not_drop_what_fwd_kept():
+    longest, cu_seqlens = max(LENGTHS), offsets("cpu", LENGTHS)
+    qkv = normal("cpu", sum(LENGTHS), 3, HEADS, DIM)
+    out, lse, seeds, _ = fmha.fwd(qkv, cu_seqlens, 0.3, longest, *[False] * 5)
+    with refusal(foveal.InvalidArgumentError, "fwd dropped nothing", "Pass 0"):
+        fmha.bwd(out, out, qkv, lse, seeds, cu_seqlens, 0.3, longest, *[False] * 4)
+
+
+def test_a_sequence_longer_than_max_seq_len_is_never_silently_wrong(device):
+    qkv, cu_seqlens = (
+        normal(device, 20, 3, HEADS, DIM, dtype=torch.bfloat16),
+        offsets(device, [8, 12]),
+    )
+
+    def gradient():
+        out, lse, seeds, _ = fmha.fwd(qkv, cu_seqlens, 0.0, 8, *[False] * 5)
+        return fmha.bwd(out, out, qkv, lse, seeds, cu_seqlens, 0.0, 8, *[False] * 4)[0]
+
+    if device == "cpu":
+        with refusal(foveal.InvalidArgumentError, "longer than max_seq_len", "Raise it"):
+            gradient()
+    else:
+        assert gradient()[16:].isnan().all()

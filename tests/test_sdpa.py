@@ -227,3 +227,9 @@ def test_pytorchs_symbolic_causal_masks_are_not_read_as_numbers(make, diagonal):
         ours(*arguments, bias, is_causal=True)
     with refusal(foveal.InvalidArgumentError, "mask is a CausalBias", "causal="):
         foveal.attention(*arguments, mask=bias)
+
+
+def test_a_mask_shared_by_several_batch_axes_is_not_expanded():
+    """Its gradient would be allocated at the expanded size."""
+    mask = torch.zeros(1, 1, 4, QUERIES, KEYS)
+    assert _sdpa._with_four_axes(mask, [2, 32]).shape == (1, 4, QUERIES, KEYS)

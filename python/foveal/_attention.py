@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal import _autograd, _core, _direct, _operators
-from foveal._errors import InvalidArgumentError
+from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._options import Options, Precision, Tensors, Values, check_call, sort_arguments
 
 if TYPE_CHECKING:
@@ -110,6 +110,11 @@ def draw_dropout_state(like: Tensor, generator: torch.Generator | None) -> Tenso
     if generator is None:
         return torch.randint(2**62, (2,), device=like.device)
     _check_generator(like, generator)
+    if torch._C._current_graph_task_id() != -1:
+        raise UnsupportedError(
+            "attention: checkpointing does not restore a generator of your own, so this repeated "
+            "call would drop other weights than the first. Leave generator unset."
+        )
     return torch.randint(2**62, (2,), device=like.device, generator=generator)
 
 

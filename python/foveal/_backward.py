@@ -58,7 +58,8 @@ def attention_backward(
     """The gradients of `out, lse = attention(q, k, v, return_lse=True, **options)`.
 
     Pass the options of that call, with its `dropout_state` if it had dropout, but without `out`,
-    `out_dtype` and `generator`. The gradients cannot themselves be differentiated.
+    `out_dtype` and `generator`. `out` and `lse` must be that call's own, not merged ones. The
+    gradients cannot themselves be differentiated.
 
     Args:
         grad_out: Of out's shape and type, with any strides.

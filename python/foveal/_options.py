@@ -134,7 +134,8 @@ def sort_arguments(
                     f"attention: {name} is a tensor, whose gradient would be lost. "
                     f"Pass float({name})."
                 )
-            values[name] = value
+            # The backward pass reads it again, when a list may have changed.
+            values[name] = tuple(value) if isinstance(value, list) else value
         elif value is None:
             continue
         elif name == "cu_seqlens" and is_pair(value):
@@ -147,7 +148,7 @@ def sort_arguments(
                 raise InvalidArgumentError(
                     f"attention: block_size is {size}. Pass (queries, keys)."
                 )
-            tensors[name], values["mask_block"] = value.blocks, value.block_size
+            tensors[name], values["mask_block"] = value.blocks, tuple(size)
         elif name == "mask" and isinstance(value, PreparedMask):
             tensors[name], tensors["mask_summary"] = value._mask, value._summary
             values["mask_block"] = value._block_size

@@ -149,6 +149,8 @@ def _with_four_axes(x: Tensor, batch: Sequence[int]) -> Tensor:
         return x[(None,) * (4 - x.ndim)]
     if len(batch) == 1:
         return x
+    if all(size == 1 for size in x.shape[:-3]):  # Expanded, a mask would get a gradient as large.
+        return x.flatten(0, -4)
     return x.expand(*batch, *x.shape[-3:]).flatten(0, -4)
 
 

@@ -31,7 +31,7 @@ TEST(TiledSequence, ShowsEachQueryTheSameKeysOnAnyGrid) {
 }
 
 TEST(SequenceBounds, HoldForAnyOffsets) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
   const auto below = [&](int end) { return static_cast<int>(random() % end); };
   for (int trial = 0; trial < 2000; ++trial) {
     const int tokens = 1 + below(trial % 2 == 0 ? 300 : 40000);

@@ -20,6 +20,9 @@ from foveal._tensors import check_tensors
 
 __all__ = ["alibi_slopes", "bwd", "fwd"]
 
+# The seeds of a call that dropped nothing. No draw gives them.
+_NO_SEED = -(2**63)
+
 
 def alibi_slopes(heads: int, device: torch.device | str | None = None) -> Tensor:
     """The float32 slopes that `has_alibi` applies."""
@@ -58,7 +61,7 @@ def fwd(
     if is_training and p_dropout > 0:
         seeds = options["dropout_state"] = draw_dropout_state(qkv, generator)
     else:
-        seeds, options["dropout"] = qkv.new_zeros(2, dtype=torch.int64), 0.0
+        seeds, options["dropout"] = qkv.new_full((2,), _NO_SEED, dtype=torch.int64), 0.0
     out = qkv.new_empty(layout.out_shape)
     q, k, v = layout.operands(qkv)
     _, lse = attention(q, k, v, out=layout.by_head(out), return_lse=True, **options)
@@ -86,7 +89,8 @@ def bwd(
     """Returns dqkv in qkv's layout, and an empty tensor in place of upstream's score gradients.
 
     `seeds` alone decides what was dropped, so nothing is drawn from `generator`. After a forward
-    call without `is_training`, pass a `p_dropout` of 0.
+    call without `is_training`, pass a `p_dropout` of 0: any other raises on a CPU, and gives NaN on
+    a GPU, as does a sequence longer than `max_seq_len`.
     """
     del generator
     tensors = {"d_out": d_out, "out": out, "qkv": qkv, "lse": lse, "cu_seqlens": cu_seqlens}
@@ -104,7 +108,9 @@ def bwd(
                 "as fwd returns."
             )
     options = layout.options(p_dropout, is_causal, has_alibi)
-    options["dropout_state"] = seeds if p_dropout > 0 else None
+    if p_dropout > 0:
+        options["dropout_state"] = seeds
+        lse = _unless_undropped(lse, seeds)
     dqkv = torch.empty_like(qkv)
     q, k, v = layout.operands(layout.without_padding(qkv))
     grad_q, grad_k, grad_v = layout.operands(dqkv)
@@ -121,6 +127,14 @@ def bwd(
         **options,
     )
     return dqkv, qkv.new_empty(0)
+
+
+def _unless_undropped(lse: Tensor, seeds: Tensor) -> Tensor:
+    """A GPU is not waited for, so there a NaN log-sum-exp stands in for the error."""
+    undropped = (seeds == _NO_SEED).all()
+    if seeds.is_cpu and undropped:
+        raise InvalidArgumentError("bwd: fwd dropped nothing, but p_dropout is not 0. Pass 0.")
+    return lse.masked_fill(undropped, math.nan)
 
 
 class _Layout:
@@ -213,7 +227,9 @@ class _Layout:
             return lse.new_full((1, heads, len(token)), -math.inf)
         starts = self._offsets.contiguous()
         sequence = (torch.searchsorted(starts, token, right=True) - 1).clamp(0, batch - 1)
-        found = lse.transpose(0, 1)[:, sequence, (token - starts[sequence]).clamp(0, longest - 1)]
+        position = token - starts[sequence]
+        found = lse.transpose(0, 1)[:, sequence, position.clamp(0, longest - 1)]
+        found = found.masked_fill(position >= longest, math.nan)  # Its own was not stored.
         return found.masked_fill((token < starts[0]) | (token >= starts[-1]), -math.inf)[None]
 
     def _padding(self) -> Tensor:

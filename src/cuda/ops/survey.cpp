@@ -105,8 +105,8 @@ std::vector<Program> Survey::programs(const AttentionProblem& problem, int sm) {
   if (bounds.ragged) programs.push_back(list_program(sm));
   if (bounds.with_seen) {
     programs.push_back(program_of(seen_config_of(problem), sm));
-    if (needs_summary(problem))
-      programs.push_back(mask_summary_program(problem.extras.mask->dtype, sm));
+    if (const auto& mask = problem.extras.mask; mask && needs_summary(problem))
+      programs.push_back(mask_summary_program(mask->dtype, sm));
   }
   return programs;
 }
@@ -153,7 +153,7 @@ Survey::Survey(const AttentionProblem& problem, int block_units, int workers,
   const bool many = seen_blocks_ > 2U * device_info(device).multiprocessors;
   find_seen_.emplace(program_of(config, sm), "foveal_find_seen", device,
                      many ? kSurveyThreads / 4 : kSurveyThreads);
-  if (!needs_summary(problem)) return;
+  if (!extras.mask || !needs_summary(problem)) return;
   findings_.summary = summary_of(*extras.mask, problem.mask_block);
   if (!extras.mask_summary) {
     summary_ = layout.reserve_for<u8>(findings_.summary.bytes());
