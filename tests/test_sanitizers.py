@@ -18,16 +18,23 @@ SANITIZER = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/l
 QUERIES, KEYS = 230, 601
 
 
+def inputs(heads=2, **shape):
+    """More tiles than a ring has stages, ending in a short block and a short tile."""
+    return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=heads, kv_heads=1, **shape)
+
+
+def mask_and_offsets():
+    """A mask with unseen keys, sound offsets of queries and of keys, and garbage ones."""
+    return (
+        random_mask("cuda", QUERIES, KEYS) & random_mask("cuda", KEYS, keep=0.99),
+        (offsets("cuda", [30, 0, 190]), offsets("cuda", [500, 9, 80])),
+        integers("cuda", [2**31 - 1, -7, 100, 90, 2**30]),
+    )
+
+
 def sample_calls():
-    """Each has more tiles than a ring has stages, and ends in a short block and a short tile."""
-
-    def inputs(heads=2, **shape):
-        return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=heads, kv_heads=1, **shape)
-
-    mask = random_mask("cuda", QUERIES, KEYS) & random_mask("cuda", KEYS, keep=0.99)
-    garbage = integers("cuda", [2**31 - 1, -7, 100, 90, 2**30])
+    mask, packed, garbage = mask_and_offsets()
     padded_bias = normal("cuda", QUERIES, KEYS + 7, dtype=torch.bfloat16)
-    packed = (offsets("cuda", [30, 0, 190]), offsets("cuda", [500, 9, 80]))
     crowd = 70  # More blocks than multiprocessors.
     yield inputs(crowd), {"causal": "bottom_right", "return_lse": True}
     yield inputs(crowd, dim=72), {"mask": mask, "cu_seqlens": packed, "sinks": normal("cuda", 1)}
@@ -47,12 +54,7 @@ def sample_calls():
 
 
 def sample_training_calls():
-    def inputs(**shape):
-        return random_inputs("cuda", QUERIES, KEYS, batch=1, heads=2, kv_heads=1, **shape)
-
-    garbage = integers("cuda", [2**31 - 1, -7, 100, 90, 2**30])
-    packed = (offsets("cuda", [30, 0, 190]), offsets("cuda", [500, 9, 80]))
-    mask = random_mask("cuda", QUERIES, KEYS) & random_mask("cuda", KEYS, keep=0.99)
+    mask, packed, garbage = mask_and_offsets()
     yield inputs(), {"causal": "bottom_right", "deterministic": True}
     yield inputs(dim=40), {"cu_seqlens": packed, "mask": mask, "dropout": 0.1}
     yield inputs(dim=40), {"cu_seqlens": (packed[0], garbage[:4]), "mask": mask, "dropout": 0.1}

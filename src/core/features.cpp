@@ -7,10 +7,6 @@
 namespace foveal {
 namespace {
 
-ElementView view_if_any(const std::optional<TensorDesc>& tensor, const void* address) {
-  return tensor ? element_view(*tensor, address) : ElementView{};
-}
-
 Band band_of(const AttentionProblem& problem) {
   const auto bounded = [](std::optional<int64_t> reach) {
     return smaller<i64>(reach.value_or(Band::kUnbounded), Band::kUnbounded);
@@ -28,6 +24,10 @@ ElementView element_view(const TensorDesc& tensor, const void* address) {
       .data = static_cast<u8*>(const_cast<void*>(address)), .dtype = tensor.dtype, .present = true};
   for (size_t axis = 0; axis < 4; ++axis) view.stride_bytes[axis] = stride_bytes(tensor, axis);
   return view;
+}
+
+ElementView view_if_any(const std::optional<TensorDesc>& tensor, const void* address) {
+  return tensor ? element_view(*tensor, address) : ElementView{};
 }
 
 int64_t sequence_count(const AttentionProblem& problem) {

@@ -11,6 +11,7 @@ namespace foveal {
 
 /// Without `address`, for a plan.
 [[nodiscard]] ElementView element_view(const TensorDesc& tensor, const void* address = nullptr);
+[[nodiscard]] ElementView view_if_any(const std::optional<TensorDesc>& tensor, const void* address);
 
 /// The batch items, or the packed sequences.
 [[nodiscard]] int64_t sequence_count(const AttentionProblem& problem);

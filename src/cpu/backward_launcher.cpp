@@ -13,9 +13,6 @@ namespace foveal::cpu {
 namespace {
 
 Call backward_call_of(const BackwardProblem& problem, const BackwardBuffers& buffers = {}) {
-  const auto view = [](const std::optional<TensorDesc>& tensor, const float* address) {
-    return tensor ? element_view(*tensor, address) : ElementView{};
-  };
   Call call = call_of(problem.forward, buffers.forward);
   call.gradients = {.dtype = problem.query_gradient.dtype,
                     .query_strides = byte_strides(problem.query_gradient),
@@ -27,8 +24,8 @@ Call backward_call_of(const BackwardProblem& problem, const BackwardBuffers& buf
                     .value = static_cast<std::byte*>(buffers.value_gradient),
                     .output = static_cast<const std::byte*>(buffers.output_gradient),
                     .lse = problem.optional.lse ? buffers.optional.lse : nullptr,
-                    .mask = view(problem.optional.mask, buffers.optional.mask),
-                    .bias = view(problem.optional.bias, buffers.optional.bias)};
+                    .mask = view_if_any(problem.optional.mask, buffers.optional.mask),
+                    .bias = view_if_any(problem.optional.bias, buffers.optional.bias)};
   return call;
 }
 

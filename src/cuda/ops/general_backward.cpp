@@ -106,8 +106,7 @@ void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* 
       .forward = general_params(forward, buffers.forward),
       .batches = forward.query.batch(),
       .output_gradient = element_view(problem_.output_gradient, buffers.output_gradient),
-      .lse_gradient =
-          optional.lse ? element_view(*optional.lse, buffers.optional.lse) : ElementView{},
+      .lse_gradient = view_if_any(optional.lse, buffers.optional.lse),
       .row_terms = row_terms_.in(buffers.workspace),
       .masses = has_added_term(forward) ? masses_.in(buffers.workspace) : nullptr,
       .only_if = only_if};

@@ -18,12 +18,7 @@ Refusal why_not_types(const AttentionProblem& call) {
   if (size_of(call.query.dtype) != 2 || call.output.dtype != call.query.dtype) {
     return refuse("needs inputs and an output that are all float16 or all bfloat16");
   }
-  for (const int64_t dim : {call.query.dim(), call.value.dim()}) {
-    if (dim % 8 != 0 || dim > kMaxHeadDim) {
-      return refuse("needs head dims that are multiples of 8 up to ", kMaxHeadDim, ", not ", dim);
-    }
-  }
-  return std::nullopt;
+  return why_not_head_dims(call, kMaxHeadDim);
 }
 
 /// The scores that share an element of a bias or a mask add to it in any order.

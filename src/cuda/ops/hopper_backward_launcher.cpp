@@ -112,9 +112,6 @@ void HopperBackwardLauncher::sum_over_keys(const BackwardBuffers& buffers, const
   const AttentionProblem& call = problem_.forward;
   const AttentionBuffers& given = buffers.forward;
   const auto queries = static_cast<int>(call.query.tokens());
-  const auto view = [](const std::optional<TensorDesc>& tensor, const void* address) {
-    return tensor ? element_view(*tensor, address) : ElementView{};
-  };
   const ScoreScale scale = ScoreScale::of(static_cast<float>(scale_of(call)));
   backward_.launch(
       static_cast<unsigned>(call.key.heads() * bounds_.most[kTiles]),
@@ -130,8 +127,8 @@ void HopperBackwardLauncher::sum_over_keys(const BackwardBuffers& buffers, const
           .slots = slots,
           .key_gradient = at_address(view_of(problem_.key_gradient), buffers.key_gradient),
           .value_gradient = at_address(view_of(problem_.value_gradient), buffers.value_gradient),
-          .bias_gradient = view(problem_.optional.bias, buffers.optional.bias),
-          .mask_gradient = view(problem_.optional.mask, buffers.optional.mask),
+          .bias_gradient = view_if_any(problem_.optional.bias, buffers.optional.bias),
+          .mask_gradient = view_if_any(problem_.optional.mask, buffers.optional.mask),
           .terms = score_terms_of(call, given.extras),
           .dropout = dropout_of(call, given.extras),
           .cap = softcap_of(call),
@@ -161,7 +158,6 @@ void HopperBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) c
   u32* coarse = fallback_ ? coarse_.in(buffers.workspace) : nullptr;
   if (fallback_) clear({.dtype = DType::float32, .shape = {1, 1, 1, 1}}, coarse, queue);
 
-  const auto& lse_gradient = problem_.optional.lse;
   const SlotParams params{
       .table = findings.table,
       .slots = {row_terms_.in(buffers.workspace), query_sums_.in(buffers.workspace),
@@ -170,8 +166,7 @@ void HopperBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) c
       .output_gradient = at_address(view_of(problem_.output_gradient), buffers.output_gradient),
       .query_gradient = at_address(view_of(problem_.query_gradient), buffers.query_gradient),
       .lse = buffers.forward.lse,
-      .lse_gradient =
-          lse_gradient ? element_view(*lse_gradient, buffers.optional.lse) : ElementView{},
+      .lse_gradient = view_if_any(problem_.optional.lse, buffers.optional.lse),
       .plain_row_terms = sink_gradient_ ? plain_row_terms_.in(buffers.workspace) : nullptr,
       .coarse = coarse,
       .queries = static_cast<int>(call.query.tokens()),

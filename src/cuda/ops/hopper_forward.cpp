@@ -27,11 +27,7 @@ Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
   if (problem.query.dtype == DType::float32) {
     return refuse("needs float16, bfloat16 or FP8, but the tensors are float32");
   }
-  for (const int64_t dim : {problem.query.dim(), problem.value.dim()}) {
-    if (dim % 8 != 0 || dim > kMaxHeadDim) {
-      return refuse("needs head dims that are multiples of 8 up to ", kMaxHeadDim, ", not ", dim);
-    }
-  }
+  if (auto reason = why_not_head_dims(problem, kMaxHeadDim)) return reason;
   for (const auto& [name, tensor] :
        {std::pair{"q", &problem.query}, std::pair{"k", &problem.key},
         std::pair{"v", &problem.value}, std::pair{"out", &problem.output}}) {

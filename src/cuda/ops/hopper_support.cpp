@@ -8,6 +8,15 @@
 
 namespace foveal::cuda {
 
+Refusal why_not_head_dims(const AttentionProblem& problem, int largest) {
+  for (const int64_t dim : {problem.query.dim(), problem.value.dim()}) {
+    if (dim % 8 != 0 || dim > largest) {
+      return refuse("needs head dims that are multiples of 8 up to ", largest, ", not ", dim);
+    }
+  }
+  return std::nullopt;
+}
+
 Refusal why_too_large(const AttentionProblem& problem, int block_queries) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
   const SequenceBounds bounds = SequenceBounds::of(problem, block_queries);
