@@ -22,8 +22,8 @@ def updated(device, history, dtype=E4M3, before=3.0, **options):
 def test_the_history_gives_the_scale_and_moves_up(device, length, rule):
     before = (4 * normal(device, length, 5)).exp()
     history, scale, descale = updated(device, before.clone(), E5M2, margin=2, rule=rule)
-    amax = (before.amax(0) if rule == "max" else before[0]).double()
-    assert torch.equal(scale.double(), 2 ** ((57344 / amax).log2().floor() - 2))
+    amaxes = (before.amax(0) if rule == "max" else before[0]).tolist()
+    assert scale.tolist() == [2.0 ** (math.floor(math.log2(57344 / x)) - 2) for x in amaxes]
     assert torch.equal(descale, 1 / scale)
     expected = before.roll(-1, 0)
     expected[0] = 0
