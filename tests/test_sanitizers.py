@@ -167,6 +167,8 @@ def test_the_sanitizer_finds_nothing(tool, verdict, sample):
             SANITIZER,
             "--tool",
             tool,
+            "--launch-timeout",  # Importing PyTorch on a busy machine outlasts the default.
+            str(TIMEOUT_SECONDS),
             "--kernel-name",
             "kns=foveal",
             sys.executable,

@@ -54,7 +54,9 @@ FOVEAL_DEVICE void layer_norm(const fp8::NormPass& pass) {
       StoredRun<Config.result>::of(values, scale).write(pass.result, place);
     });
   }
-  raise_amax_by_block(pass.amax, amax);
+  // By warps: racecheck faults a barrier of the block that teams reach while others use their own.
+  amax = warp_largest(amax);
+  if (pass.amax != nullptr && lane_index() == 0) raise_amax(pass.amax, amax);
 }
 
 /// A thread's columns of its team's part of some sums: in registers if the runs are held.
