@@ -237,6 +237,36 @@ def test_rows_under_a_huge_negative_bias_are_averages(kernel):
     assert amax.item() == pytest.approx(reference.product_amax, rel=PEAK_ERRORS["fast"])
 
 
+@every_fp8_kernel
+@pytest.mark.parametrize("spread", [0, 0.03, 0.1, 0.3])
+def test_nearly_flat_rows_keep_their_statistics(kernel, spread):
+    """As at the start of training. All weights of a row then round the same way."""
+    operands, options = inputs(kernel.device, 100, 700, 64), {"scale": spread / 8}
+    result = forward(kernel, operands, out_dtype=torch.float32, **options)
+    reference = reference_of(operands, options)
+    assert relative_error(result.out, reference.out) < OUTPUT_ERRORS[kernel.precision]
+    assert_statistics(result, reference, min(PEAK_ERRORS[kernel.precision], 0.025))
+
+
+@every_fp8_kernel
+@pytest.mark.parametrize("scale", [1e-40, 20, 3e3, 1e5, 1e12, 1e33])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_of_any_size_find_their_key(kernel, scale, sign):
+    """Small integers, whose products are exact. Every row has one key that leads by 1."""
+    q, k, v = [torch.zeros(1, 1, 300, 64, device=kernel.device) for _ in range(3)]
+    tokens = torch.arange(300, device=kernel.device)
+    q[..., 0], k[..., 0], v[0, 0, tokens, tokens % 64] = 7 * sign, 13, 1
+    for digit, first in ((tokens % 20, 1), (tokens // 20, 21)):
+        q[0, 0, tokens, first + digit] = k[0, 0, tokens, first + digit] = 1
+    operands, options = [x.to(E4M3) for x in (q, k, v)], {"scale": scale, "causal": True}
+    result = fp8.attention(operands, out_dtype=torch.float32, **kernel.forcing, **options)
+    reference = expected(q, k, v, q, **options)
+    assert relative_error(result.out, reference.out) < OUTPUT_ERRORS[kernel.precision]
+    torch.testing.assert_close(result.peaks.double(), reference.peaks, rtol=0.07, atol=0)
+    lse = reference.row_max - reference.peaks.log()
+    torch.testing.assert_close(result.lse.double(), lse, rtol=1e-6, atol=0.07)
+
+
 def test_the_planners_kernels_agree_on_large_scores(device):
     """If the passes took their scores differently, no row of weights would sum to 1."""
     q, k, v = [saturated(x.float() + 120, E4M3) for x in inputs(device, 100, 60, 64)]

@@ -1,4 +1,4 @@
-// Two ways from a row's scores to the E4M3 bytes of its softmax weights. A coder is made
+// The ways from a row's scores to the E4M3 bytes of its softmax weights. A coder is made
 // for each row and tile; its call packs four weights, the first in the low byte.
 #pragma once
 
@@ -11,6 +11,9 @@ namespace foveal::cuda {
 inline constexpr float kTopWeight = 112;
 inline constexpr float kTopLog2 = 6.807355F;
 inline constexpr float kHeadroom = 1.9F;
+/// kTopWeight's. At its mantissa, 1.75, E4M3 exceeds a true power of 2^(1/8) by just its average,
+/// so a DirectCoder gives the key that sets the reference neither more nor less than its share.
+inline constexpr float kTopCode = 110;
 
 /// A thread's view of one row in one tile. All but `peak` are in units of log2.
 template <class Raw>
@@ -24,11 +27,14 @@ struct RowLevels {
 /// Writes the byte directly, as 8 * log2(weight) plus a constant: no exp2 and no conversion. E4M3
 /// is linear between powers of two, so this errs by up to 4% even on average over similar scores.
 /// That cancels in the output, but would not in a log-sum-exp.
-///
+template <class Raw>
+class DirectCoder;
+
 /// The arithmetic is done on subnormal floats, whose bits are small integers. One saturating
 /// multiply-add then scales, rounds and clamps: a negative integer reads as NaN or as a negative
 /// float, and either gives 0.
-class DirectCoder {
+template <>
+class DirectCoder<int> {
  public:
   FOVEAL_DEVICE explicit DirectCoder(const RowLevels<int>& row) : slope_(__fmul_rz(8, row.scale)) {
     // The raw distance from the peak down to code 0, within the 2^23 that a subnormal can hold.
@@ -45,9 +51,6 @@ class DirectCoder {
   }
 
  private:
-  /// Of kTopWeight. At its mantissa, 1.75, E4M3 exceeds a true power of 2^(1/8) by just its
-  /// average, so the key that sets the reference gets neither more nor less than its share.
-  static constexpr float kTopCode = 110;
   static constexpr float kOne = 0x1p-149F;  // The float whose bits are the integer 1.
 
   FOVEAL_DEVICE int code(int score) const {
@@ -62,8 +65,36 @@ class DirectCoder {
   float offset_;
 };
 
-/// Rounds the true weight to the nearest E4M3, which leaves row sums unbiased. Slower, but
-/// it takes float scores too.
+/// Here the integers are subnormal float16, so the conversion rounds and clamps at 0. Nothing
+/// clamps above: the reference must be within kMostReference of 0, where its rounding fits the
+/// headroom.
+template <>
+class DirectCoder<float> {
+ public:
+  static constexpr float kMostReference = 0x1p18F;
+
+  // The slope is rounded up, since 0 would make a NaN of a hidden score.
+  FOVEAL_DEVICE explicit DirectCoder(const RowLevels<float>& row)
+      : slope_(__fmul_ru(row.scale, 8 * kOne)),
+        offset_(fmaf(row.reference, -8 * kOne, kTopCode * kOne)) {}
+
+  /// A NaN may spoil the bytes above its own, which is a NaN in E4M3 too.
+  template <bool Edge>
+  FOVEAL_DEVICE u32 pack(float a, float b, float c, float d) const {
+    return ptx::pack_pair_above_zero(code(a), code(c)) +
+           ptx::pack_pair_above_zero(code(b), code(d)) * 256;
+  }
+
+ private:
+  static constexpr float kOne = 0x1p-24F;  // The float16 whose bits are the integer 1.
+
+  FOVEAL_DEVICE float code(float score) const { return fmaf(score, slope_, offset_); }
+
+  float slope_;
+  float offset_;
+};
+
+/// Rounds the true weight to the nearest E4M3, which leaves row sums unbiased, but is slower.
 class NearestCoder {
  public:
   template <class Raw>

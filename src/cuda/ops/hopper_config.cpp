@@ -98,9 +98,9 @@ ForwardConfig config_of(Precision kernel, const AttentionProblem& problem) {
     config.fp8_scores = kernel != Precision::exact && config.peaks;
     config.fp8_values = kernel == Precision::fast;
   }
-  const bool true_lse = problem.with_lse && !problem.lse_only_merged;
-  config.unbiased_sums =
-      config.fp8_values && (true_lse || config.peaks || config.sinks || config.with_terms());
+  // FP8 attention promises its statistics no finer than E4M3's steps.
+  const bool true_lse = problem.with_lse && !problem.lse_only_merged && !config.peaks;
+  config.unbiased_sums = config.fp8_values && (true_lse || config.sinks || config.with_terms());
   config.consumers = consumers_of(config, problem);
   divide_shared_memory(config);
   return config;

@@ -50,7 +50,7 @@ struct ForwardConfig {
   bool int8_scores = false;  ///< Otherwise Q·K is taken in 16 bits,
   bool fp8_scores = false;   ///< or in the FP8 of the inputs.
   bool fp8_values = false;   ///< Otherwise P·V is taken in 16 bits.
-  /// With FP8 values: slower weights, which take float scores and whose sums make a log-sum-exp.
+  /// With FP8 values: slower weights, which take score terms and whose sums make a log-sum-exp.
   bool unbiased_sums = false;
 
   /// Warpgroups that compute. With three, two keep the tensor cores busy while one does softmax.

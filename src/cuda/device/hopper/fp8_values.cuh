@@ -64,8 +64,9 @@ class Fp8Values {
       return __fmul_rd(scores.template to_float<Edge>(peaks[row]), scores.scale[row]);
     };
     float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
-    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1])) | (count % kStretchTiles == 0) |
-        (count == 1)) {
+    float origins[2] = {};  // What has been taken from the scores.
+    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1]) | has_huge_reference()) |
+        (count % kStretchTiles == 0) | (count == 1)) {
       if (!Config.with_terms() && any_lane(fminf(rises[0], rises[1]) == -infinity())) {
         FOVEAL_UNROLL
         for (int row = 0; row < 2; ++row)
@@ -82,9 +83,14 @@ class Fp8Values {
         FOVEAL_UNROLL
         for (int row = 0; row < 2; ++row) mass_.sums[row] += 0 * scores.scale[row];
       }
+      if constexpr (kDirectFloats) {
+        if (any_lane(has_huge_reference())) measure_from_references(scores, origins);
+      }
     }
     const auto levels = [&](int row) -> RowLevels<Raw> {
-      return {peaks[row], scores.scale[row], mass_.references[row], rises[row]};
+      const float reference = mass_.references[row];
+      return {peaks[row], scores.scale[row], kDirectFloats ? reference - origins[row] : reference,
+              rises[row]};
     };
     return {scores, {levels(0), levels(1)}};
   }
@@ -94,7 +100,7 @@ class Fp8Values {
     Weights weights;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const Coder coder(observed.levels[row]);
+      const Coder<Raw> coder(observed.levels[row]);
       FOVEAL_UNROLL
       for (int run = 0; run < kTileKeys / 16; ++run) {
         const Raw* raw = observed.scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
@@ -183,8 +189,11 @@ class Fp8Values {
       inverses[row] = ptx::reciprocal(sum);
       centred_shares[row] = (sum - uncentred[row]) * inverses[row];
       results.log2_sums[row] = mass.references[row] + __log2f(sum * (1 / kTopWeight));
-      if constexpr (Config.peaks)  // Rounded as NearestCoder's offset is.
+      if constexpr (Config.peaks && kDirectFloats) {
+        results.bases[row] = mass.references[row], results.sums[row] = sum * (1 / kTopWeight);
+      } else if constexpr (Config.peaks) {  // Rounded as NearestCoder's offset is.
         results.bases[row] = mass.references[row] - kTopLog2, results.sums[row] = sum;
+      }
     }
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
@@ -201,7 +210,9 @@ class Fp8Values {
   }
 
  private:
-  using Coder = Select<Config.unbiased_sums, NearestCoder, DirectCoder>;
+  template <class Raw>
+  using Coder = Select<Config.unbiased_sums, NearestCoder, DirectCoder<Raw>>;
+  static constexpr bool kDirectFloats = !Config.unbiased_sums && !Config.int8_scores;
 
   static constexpr int kLeading = leading_channels(Config.output_dim()) / 2;
 
@@ -222,6 +233,22 @@ class Fp8Values {
   static FOVEAL_DEVICE bool out_of_range(float rise) {
     constexpr float kHalfWidth = (kHeadroom + kFaint) / 2;
     return fabsf(rise + (kFaint - kHalfWidth)) > kHalfWidth;
+  }
+
+  FOVEAL_DEVICE bool has_huge_reference() const {
+    const float largest = fmaxf(fabsf(mass_.references[0]), fabsf(mass_.references[1]));
+    return kDirectFloats && largest > DirectCoder<float>::kMostReference;
+  }
+
+  /// Rounds each score as a reference is rounded, so that the two cancel.
+  FOVEAL_DEVICE void measure_from_references(Scores<float>& scores, float (&origins)[2]) const {
+    FOVEAL_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) {
+      scores.raw[i] =
+          __fmul_rd(scores.raw[i], scores.scale[row_of(i)]) - mass_.references[row_of(i)];
+    }
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) scores.scale[row] = 1, origins[row] = mass_.references[row];
   }
 
   /// Keeps a visible peak, `depth` below 0, from overflowing to -inf, which would hide it. A scale

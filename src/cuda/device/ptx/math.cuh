@@ -46,6 +46,13 @@ FOVEAL_DEVICE u32 pack_pair(float first, float second) {
   return pair;
 }
 
+/// In float16, with 0 in place of a negative number. A NaN has all bits but the sign set.
+FOVEAL_DEVICE u32 pack_pair_above_zero(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
 template <DType E>
 FOVEAL_DEVICE float unpack_pair(u32 pair, int half) {
   if constexpr (E == DType::float16) {
