@@ -54,8 +54,9 @@ class WideValues {
         ptx::pin(sums_);
         ptx::keep_order();
         midway();
-        // Otherwise the call sinks to the end, which suits only heads that fill the tensor cores.
-        if constexpr (Config.output_dim() < 128) ptx::keep_order();
+        // Otherwise the call sinks to the end, which suits only products that fill the tensor
+        // cores.
+        if constexpr (Config.int8_scores && Config.output_dim() < 128) ptx::keep_order();
       }
       const int row = row_of(i);
       const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -bases_[row]));
