@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("support.kernels")
 
 import foveal  # noqa: E402
 from foveal import _core  # noqa: E402
-from support.kernels import KERNELS, why_no_gpu  # noqa: E402
+from support.kernels import KERNELS, Kernel, on, why_no_gpu  # noqa: E402
 
 
 def pytest_configure(config):
@@ -32,7 +32,7 @@ def pytest_make_parametrize_id(val):
 def _is_meaningful(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     kernel = parameters.get("kernel")
-    if kernel not in KERNELS:
+    if not isinstance(kernel, Kernel):
         return True
     if not kernel.takes(*(parameters.get(name) for name in ("dtype", "dim", "value_dim"))):
         return False
@@ -54,11 +54,7 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
-def _on(device, value, name):
-    return pytest.param(value, id=name, marks=[pytest.mark.gpu] if device == "cuda" else [])
-
-
-@pytest.fixture(params=[_on(kernel.device, kernel, kernel.name) for kernel in KERNELS])
+@pytest.fixture(params=[on(kernel.device, kernel, kernel.name) for kernel in KERNELS])
 def kernel(request):
     """Every kernel in turn. `@pytest.mark.kernels(precision=..., device=...)` narrows the list."""
     if reason := request.param.why_absent():
@@ -66,7 +62,7 @@ def kernel(request):
     return request.param
 
 
-@pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])
+@pytest.fixture(params=[on(device, device, device) for device in ("cpu", "cuda")])
 def device(request):
     return request.param
 

@@ -11,9 +11,10 @@ import torch
 
 import foveal
 from foveal import fp8, quantize
+from support.caches import cache_of
 from support.features import additive, integers, normal, offsets, random_mask, slopes
 from support.fp8 import E4M3, E5M2, scalar
-from support.kernels import KERNELS, random_inputs
+from support.kernels import DECODERS, KERNELS, random_inputs
 from support.processes import TIMEOUT_SECONDS
 from support.quantizers import everything
 
@@ -140,11 +141,45 @@ def fp8_jobs():
     ]
 
 
+def read_cache(kernel, queries):
+    """With sound indices, and then with garbage."""
+    q, k, v = random_inputs("cuda", queries, 300, batch=3, heads=4, kv_heads=1, dim=96)
+    _, stored, where = cache_of(k, v, [300, 0, 77], "pages64", ("wide", "int4x4"), "cuda")
+    kernel(q, *stored, causal="bottom_right", **where)
+    garbage = mask_and_offsets()[2]
+    where["page_table"][:, ::2] = -(2**40)
+    where |= {"key_lengths": garbage[2:], "cache_index": garbage[:3], "key_starts": garbage[1:4]}
+    kernel(q, *stored, causal="bottom_right", **where)
+
+
+def overfill_cache():
+    rotary = foveal.Rotary(*normal("cuda", 2, 50, 10))
+    cache = foveal.KVCache(
+        2, 50, 2, 32, device="cuda", storage=("int4", "fp8"), page_size=16, pages=7, rotary=rotary
+    )
+    for _ in range(2):
+        cache.attend(*random_inputs("cuda", 20, 20, dim=32), sequences=[1, 0])
+    for sequences in ([0, 1], [9, -1]):
+        with pytest.raises(foveal.FovealError):
+            cache.attend(*random_inputs("cuda", 10, 10, dim=32), sequences=sequences)
+    cache.truncate([1, 0])
+
+
+def cache_jobs():
+    readers = [
+        (DECODERS[0], 1),
+        (DECODERS[0], 9),
+        *((k, 70) for k in KERNELS if k.device == "cuda"),
+    ]
+    return [(overfill_cache,), *((read_cache, *x) for x in readers)]
+
+
 SAMPLES = {
     "inference": inference_jobs,
     "training": training_jobs,
     "staging": staging_jobs,
     "fp8": fp8_jobs,
+    "caches": cache_jobs,
 }
 
 

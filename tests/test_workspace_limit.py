@@ -10,6 +10,7 @@ import foveal
 from foveal import _direct
 from foveal._options import sort_arguments
 from support.accuracy import assert_same
+from support.caches import cache_of
 from support.features import integers, normal, offsets, random_mask, slopes
 from support.kernels import random_inputs
 from support.layouts import amid_nan, fused, tokens_first
@@ -203,3 +204,11 @@ def test_a_graph_replays_the_pieces(kernel):
         x.normal_()
     graph.replay()
     assert_same(captured, kernel(*inputs))
+
+
+@pytest.mark.kernels(precision="fast")
+@pytest.mark.parametrize("layout", ["starts", "pages16", "pages64"])
+def test_caches(kernel, layout):
+    q, k, v = kernel.inputs(9, KEYS, **SHAPE)
+    _, stored, where = cache_of(k, v, [KEYS, 3, 130], layout, "int8", kernel.device)
+    check_every_size_of_piece(kernel, q, *stored, **where)

@@ -50,6 +50,21 @@ struct AttentionExtras {
   /// int64 [2]: the seed and the offset, which with the probability decide what dropout drops.
   T dropout_state{};
 
+  // The rest is for caches, and has no backward pass. With any of the first three, query_offsets
+  // alone says nothing of the keys.
+
+  /// int32 or int64 [sequences]: the keys that come before each sequence's first.
+  T key_starts{};
+  /// int32 or int64 [sequences]: the row of page_table that each sequence reads, or without one the
+  /// batch item of k and v.
+  T cache_index{};
+  /// int32 or int64 [rows, columns]. With it, k and v are [pages, heads, page size, dim], and key j
+  /// of a row lies in the page that column j / page size names.
+  T page_table{};
+  /// float16 or bfloat16, as k and v but with a scale and a shift for each group of channels in the
+  /// last axis. A channel is its code times the scale, plus the shift.
+  T key_coefficients{}, value_coefficients{};
+
   bool operator==(const AttentionExtras&) const = default;
 };
 
@@ -74,6 +89,8 @@ struct StagedOperands {
 
 /// All that decides how an attention call runs. It holds no addresses, so its plan can be reused.
 struct AttentionProblem {
+  /// k and v are of q's type, or hold codes: FP8, int8, or int32 with eight unsigned 4-bit codes in
+  /// each element, the first in the lowest bits.
   TensorDesc query, key, value, output;
   Precision precision = Precision::exact;
   AttentionExtras<std::optional<TensorDesc>> extras;

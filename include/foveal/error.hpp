@@ -9,6 +9,7 @@ enum class ErrorCode {
   invalid_argument,  ///< The call has no meaning, on any device.
   unsupported,       ///< The call is valid, but no kernel can run it here.
   backend,           ///< The CUDA driver or NVRTC is missing, or failed.
+  cache_full,        ///< A cache has no room for more tokens. It is unchanged.
 };
 
 /// Every failure of the library. The message names the cause and a way out.

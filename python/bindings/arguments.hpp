@@ -20,7 +20,7 @@ struct Tensor {
 Tensor parse_tensor(const char* operation, const char* name, nanobind::handle fields,
                     const char* axes = nullptr);
 
-/// The same, but the type may also be int8, which only the quantisers know.
+/// The same, but the type may also be int8, which only codes have.
 Tensor parse_codes(const char* operation, const char* name, nanobind::handle fields,
                    const char* axes);
 

@@ -19,6 +19,7 @@ namespace foveal::python {
 namespace {
 
 constexpr const char* kOperation = "attention";
+constexpr const char* kAxes = "[batch, heads, tokens, dim]";
 constexpr const TensorChecks& kCheck = kAttentionChecks;
 
 Precision parse_precision(nb::handle object) {
@@ -145,11 +146,11 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
                 nb::handle output_dtype, const nb::dict& extras, const nb::dict& options,
                 int cpu_threads) {
   const auto operand = [](const char* name, nb::handle fields) {
-    return parse_tensor(kOperation, name, fields, "[batch, heads, tokens, dim]");
+    return parse_tensor(kOperation, name, fields, kAxes);
   };
   const Tensor q = operand("q", query);
-  const Tensor k = operand("k", key);
-  const Tensor v = operand("v", value);
+  const Tensor k = parse_codes(kOperation, "k", key, kAxes);
+  const Tensor v = parse_codes(kOperation, "v", value, kAxes);
   Call call{{.query = q.description,
              .key = k.description,
              .value = v.description,

@@ -6,6 +6,7 @@ namespace foveal::python {
 
 void bind_attention(nanobind::module_& module);
 void bind_backward(nanobind::module_& module);
+void bind_cache(nanobind::module_& module);
 void bind_fp8(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);
 void bind_mask(nanobind::module_& module);

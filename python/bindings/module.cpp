@@ -10,6 +10,7 @@ namespace {
 
 const char* exception_name(foveal::ErrorCode code) {
   if (code == foveal::ErrorCode::invalid_argument) return "InvalidArgumentError";
+  if (code == foveal::ErrorCode::cache_full) return "CacheFullError";
   return code == foveal::ErrorCode::unsupported ? "UnsupportedError" : "BackendError";
 }
 
@@ -29,6 +30,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   foveal::python::bind_attention(module);
   foveal::python::bind_backward(module);
+  foveal::python::bind_cache(module);
   foveal::python::bind_fp8(module);
   foveal::python::bind_gemm(module);
   foveal::python::bind_mask(module);

@@ -50,6 +50,16 @@ class NamedArguments {
     return {parsed.description, parsed.data};
   }
 
+  [[nodiscard]] bool has(const char* name) const { return arguments_.contains(name); }
+
+  /// It has four axes, and may hold codes.
+  template <class Operand>
+  [[nodiscard]] Operand tokens(const char* name) const {
+    const Tensor parsed =
+        parse_codes(operation_, name, required(name), "[batch, heads, tokens, dim]");
+    return {parsed.description, parsed.data};
+  }
+
   template <class Operand>
   [[nodiscard]] std::optional<Operand> tensor_if_any(const char* name) const {
     return arguments_.contains(name) ? std::optional(tensor<Operand>(name)) : std::nullopt;

@@ -3,7 +3,14 @@
 from foveal import compat, fp8, nn, quantize
 from foveal._attention import Explanation, attention, explain
 from foveal._backward import Gradients, attention_backward, explain_backward
-from foveal._errors import BackendError, FovealError, InvalidArgumentError, UnsupportedError
+from foveal._cache import KVCache, Rotary
+from foveal._errors import (
+    BackendError,
+    CacheFullError,
+    FovealError,
+    InvalidArgumentError,
+    UnsupportedError,
+)
 from foveal._merge import merge
 from foveal._options import BlockMask, PreparedMask
 from foveal._packed import attention_packed
@@ -17,11 +24,14 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "BlockMask",
+    "CacheFullError",
     "Explanation",
     "FovealError",
     "Gradients",
     "InvalidArgumentError",
+    "KVCache",
     "PreparedMask",
+    "Rotary",
     "UnsupportedError",
     "__version__",
     "attention",

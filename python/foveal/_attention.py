@@ -80,8 +80,8 @@ def attention(
         alibi_slopes: [heads] or [sequences, heads]: subtracts slope * distance from the diagonal.
         softcap: Scaled scores become softcap * tanh(score / softcap).
         sinks: [heads] or [sequences, heads]: one more score in each row, with no value.
-        q_scale, k_scale, v_scale: For FP8 inputs, the factor that gives their true values: a
-            single element, [heads] or [sequences, heads].
+        q_scale, k_scale, v_scale: For FP8 inputs and codes, the factor that gives their true
+            values: a single element, [heads] or [sequences, heads].
         dropout: The chance that a weight is dropped, after the softmax. The others are divided by
             1 - dropout.
         dropout_state: int64 [2] on q's device: the seed and the offset that decide what is dropped.
@@ -95,6 +95,14 @@ def attention(
         kernel: Forces a kernel by the name that `explain` gives it.
         workspace_limit: The most bytes of scratch memory. A call that would need more runs a few
             batch items or K/V heads at a time, with the same results.
+        key_starts: [sequences] integers: the keys that come before each sequence's first.
+        cache_index: [sequences] integers: the row of page_table that each sequence reads, or
+            without one the batch item of k and v.
+        page_table: [rows, columns] integers. With it k and v are [pages, kv_heads, page size, dim],
+            and key j of a row lies in the page that column j // page size names.
+        k_coefficients, v_coefficients: For a k or v of codes (FP8, int8, or int32 with eight 4-bit
+            codes in each): its first three axes, then a scale and a shift for each group of
+            channels, in 16 bits. A channel is code * scale + shift.
 
     Returns:
         The output, or (output, lse). A query that sees no key gives 0, and an lse of -inf.

@@ -142,12 +142,17 @@ def may_overlap(a: TensorFields, b: TensorFields, /) -> bool: ...
 NamedResources: TypeAlias = tuple[int, int, Callable[[int], int]]
 NamedFunction: TypeAlias = Callable[[str, dict[str, object], NamedResources], None]
 
+cache_append: NamedFunction
+cache_truncate: NamedFunction
 fp8_convert: NamedFunction
 fp8_gemm: NamedFunction
 fp8_transpose: NamedFunction
 fp8_layer_norm: NamedFunction
 fp8_layer_norm_backward: NamedFunction
 fp8_update_scales: NamedFunction
+
+def ledger_words(rows: int, pages: int, /) -> int: ...
+def check_cache(used_pages: int, fault: int, sequence: int, figure: int, /) -> None: ...
 
 class KernelVerdict:
     kernel: str

@@ -15,3 +15,7 @@ class UnsupportedError(FovealError, NotImplementedError):
 
 class BackendError(FovealError, RuntimeError):
     """The CUDA driver or NVRTC is missing, or failed."""
+
+
+class CacheFullError(FovealError, RuntimeError):
+    """A cache has no room for more tokens. It keeps those that it had."""

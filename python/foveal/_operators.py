@@ -25,7 +25,8 @@ _OPTIONS = """
     bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None,
     Tensor? mask_summary=None, Scalar? dropout=None, Tensor? dropout_state=None,
     bool? deterministic=None, bool? with_backward=None, Scalar? workspace_limit=None,
-    bool? whole_heads=None
+    bool? whole_heads=None, Tensor? key_starts=None, Tensor? cache_index=None,
+    Tensor? page_table=None, Tensor? k_coefficients=None, Tensor? v_coefficients=None
 """
 
 # Where these values go if they are strings. A schema has no unions, and Inductor has an argument of
@@ -155,7 +156,7 @@ def _fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | Non
     if out is None:
         heads_inside_tokens = q.stride(1) != 0 and q.stride(1) < q.stride(2)
         out = torch.empty_permuted(
-            (*q.shape[:3], v.shape[3]),
+            (*q.shape[:3], v.shape[3] * (8 if v.dtype == torch.int32 else 1)),
             (0, 2, 1, 3) if heads_inside_tokens else (0, 1, 2, 3),
             dtype=values.get("out_dtype", torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype),
             device=q.device,

@@ -84,8 +84,8 @@ _pytree.register_pytree_node(
 torch.serialization.add_safe_globals([PreparedMask])
 
 
-class SharedOptions(TypedDict, total=False):
-    """The keywords of both passes."""
+class ScoreOptions(TypedDict, total=False):
+    """The keywords that say what a query attends to."""
 
     precision: Precision
     scale: float | None
@@ -93,13 +93,18 @@ class SharedOptions(TypedDict, total=False):
     diagonal: Corner | int | None
     window: tuple[int | None, int | None] | None
     mask: Tensor | BlockMask | PreparedMask | None
-    key_lengths: Tensor | None
-    cu_seqlens: Tensor | tuple[Tensor, Tensor] | None
     bias: Tensor | None
     bias_before_scale: bool
     alibi_slopes: Tensor | None
     softcap: float | None
     sinks: Tensor | None
+
+
+class SharedOptions(ScoreOptions, total=False):
+    """The keywords of both passes."""
+
+    key_lengths: Tensor | None
+    cu_seqlens: Tensor | tuple[Tensor, Tensor] | None
     q_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
@@ -108,14 +113,24 @@ class SharedOptions(TypedDict, total=False):
     deterministic: bool | None
 
 
-class Options(SharedOptions, total=False):
-    """All keywords of `attention` but `return_lse`, on which the result's type depends."""
+class CacheOptions(ScoreOptions, total=False):
+    """The keywords that `KVCache.attend` passes on."""
 
-    generator: torch.Generator | None
     out: Tensor | None
     out_dtype: torch.dtype | None
     kernel: str | None
     workspace_limit: int | None
+
+
+class Options(SharedOptions, CacheOptions, total=False):
+    """All keywords of `attention` but `return_lse`, on which the result's type depends."""
+
+    generator: torch.Generator | None
+    key_starts: Tensor | None
+    cache_index: Tensor | None
+    page_table: Tensor | None
+    k_coefficients: Tensor | None
+    v_coefficients: Tensor | None
 
 
 _TAKES_TENSOR = {name: "Tensor" in str(kind) for name, kind in Options.__annotations__.items()}

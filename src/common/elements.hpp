@@ -119,9 +119,10 @@ struct ElementView {
     return present ? number(0, 0, sequence, head) : if_absent;
   }
 
-  /// Of a vector of int32 or int64.
-  [[nodiscard]] FOVEAL_INLINE i64 integer(i64 index) const {
-    const u8* address = at(0, 0, 0, index);
+  /// Of a vector or a matrix of int32 or int64.
+  [[nodiscard]] FOVEAL_INLINE i64 integer(i64 index) const { return integer(0, index); }
+  [[nodiscard]] FOVEAL_INLINE i64 integer(i64 row, i64 column) const {
+    const u8* address = at(0, 0, row, column);
     return dtype == DType::int32 ? *reinterpret_cast<const int*>(address)
                                  : *reinterpret_cast<const i64*>(address);
   }

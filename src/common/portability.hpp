@@ -35,6 +35,11 @@ FOVEAL_INLINE constexpr T larger(T a, T b) {
 }
 
 template <class T>
+FOVEAL_INLINE constexpr int clamped(T value, int low, int high) {
+  return int(larger(T(low), smaller(value, T(high))));
+}
+
+template <class T>
 FOVEAL_INLINE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }

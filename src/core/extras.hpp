@@ -12,6 +12,9 @@ struct HeadAxes {
   size_t item = 0, head = 1;
 };
 
+/// For a tensor that every batch item reads whole.
+inline constexpr size_t kNoAxis = 4;
+
 inline constexpr HeadAxes kTableAxes{.item = 2, .head = 3};
 
 struct Extra {
@@ -39,6 +42,11 @@ inline constexpr std::array kExtras{
     FOVEAL_EXTRA("k_scale", key_scale, kTableAxes),
     FOVEAL_EXTRA("v_scale", value_scale, kTableAxes),
     FOVEAL_EXTRA("dropout_state", dropout_state),
+    FOVEAL_EXTRA("key_starts", key_starts, {.item = 3}),
+    FOVEAL_EXTRA("cache_index", cache_index, {.item = 3}),
+    FOVEAL_EXTRA("page_table", page_table, {.item = 2}),
+    FOVEAL_EXTRA("k_coefficients", key_coefficients),
+    FOVEAL_EXTRA("v_coefficients", value_coefficients),
 };
 #undef FOVEAL_EXTRA
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/cache_layout.hpp"
 #include "core/problem.hpp"
 
 namespace foveal {
@@ -35,19 +36,25 @@ int64_t sequence_count(const AttentionProblem& problem) {
   return offsets ? offsets->dim() - 1 : problem.query.batch();
 }
 
+bool keys_share_offsets(const AttentionProblem& problem) {
+  const auto& extras = problem.extras;
+  return extras.query_offsets && !extras.key_offsets && !extras.key_starts && !is_indirect(problem);
+}
+
 Sequences sequences_of(const AttentionProblem& problem,
                        const AttentionExtras<const void*>& addresses) {
   const auto& extras = problem.extras;
   const ElementView query_offsets = view_if_any(extras.query_offsets, addresses.query_offsets);
   return {.count = sequence_count(problem),
           .queries = static_cast<int>(problem.query.tokens()),
-          .keys = static_cast<int>(problem.key.tokens()),
+          .keys = static_cast<int>(row_keys(problem)),
           .band = band_of(problem),
           .query_offsets = query_offsets,
-          .key_offsets = extras.key_offsets
-                             ? element_view(*extras.key_offsets, addresses.key_offsets)
-                             : query_offsets,
-          .key_lengths = view_if_any(extras.key_lengths, addresses.key_lengths)};
+          .key_offsets = keys_share_offsets(problem)
+                             ? query_offsets
+                             : view_if_any(extras.key_offsets, addresses.key_offsets),
+          .key_lengths = view_if_any(extras.key_lengths, addresses.key_lengths),
+          .key_starts = view_if_any(extras.key_starts, addresses.key_starts)};
 }
 
 ScoreTerms score_terms_of(const AttentionProblem& problem,

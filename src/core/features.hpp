@@ -16,6 +16,9 @@ namespace foveal {
 /// The batch items, or the packed sequences.
 [[nodiscard]] int64_t sequence_count(const AttentionProblem& problem);
 
+/// Whether the queries' offsets are those of the keys too.
+[[nodiscard]] bool keys_share_offsets(const AttentionProblem& problem);
+
 /// Without `addresses`, these serve for planning only.
 [[nodiscard]] Sequences sequences_of(const AttentionProblem& problem,
                                      const AttentionExtras<const void*>& addresses = {});

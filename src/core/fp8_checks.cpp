@@ -1,16 +1,9 @@
 #include "core/fp8_checks.hpp"
 
-#include <span>
+#include "core/problem.hpp"
 
 namespace foveal::fp8 {
 namespace {
-
-/// Without its leading ones.
-std::string shown(const std::array<int64_t, 4>& shape) {
-  size_t first = 0;
-  while (first < 3 && shape[first] == 1) ++first;
-  return concat("[", join(std::span(shape).subspan(first)), "]");
-}
 
 MatrixView matrix_of(const TensorDesc& tensor, const ElementView& view) {
   return {tensor.empty() ? nullptr : view.data, view.stride_bytes[2], view.stride_bytes[3],
@@ -23,7 +16,7 @@ MatrixChecks::MatrixChecks(const char* operation, const char* leader_name, const
                            int cpu_threads)
     : CallChecks(operation, leader_name, leader.device, cpu_threads), leader_tensor_(leader) {
   if (leader.batch() != 1 || leader.heads() != 1) {
-    reject(leader_name, " is ", shown(leader.shape), ". View it as a matrix.");
+    reject(leader_name, " is ", short_shape(leader.shape), ". View it as a matrix.");
   }
 }
 
@@ -58,8 +51,8 @@ void MatrixChecks::fit(const char* name, const TensorDesc& tensor, i64 rows, i64
 
   const std::array<int64_t, 4> wanted{1, 1, rows, columns};
   if (tensor.shape == wanted) return;
-  reject(name, " is ", shown(tensor.shape), ", and ", leader_, " is ", shown(leader_tensor_.shape),
-         ". Pass ", name, " as ", shown(wanted), ".");
+  reject(name, " is ", short_shape(tensor.shape), ", and ", leader_, " is ",
+         short_shape(leader_tensor_.shape), ". Pass ", name, " as ", short_shape(wanted), ".");
 }
 
 }  // namespace foveal::fp8

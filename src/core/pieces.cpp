@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/cache_layout.hpp"
 #include "core/extras.hpp"
 #include "core/problem.hpp"
 #include "core/staged_layout.hpp"
@@ -21,24 +22,25 @@ Extent extent_of(const AttentionProblem& problem) {
   return {problem.query.batch(), problem.key.heads()};
 }
 
-template <class Problem, class Visit>
-void visit_operands(Problem& problem, AttentionBuffers& buffers, const Visit& visit) {
-  for (const OperandField& field : kOperandFields) {
-    auto& staged = problem.staged.*field.staged;
-    const void* unused = buffers.*field.address;
-    visit(problem.*field.tensor, staged ? unused : buffers.*field.address, HeadAxes{});
-    if (staged) visit(staged->words, buffers.*field.address, HeadAxes{});
-  }
-}
-
 /// Calls visit(description, address, axes) for every tensor of a call but the log-sum-exp.
 template <class Problem, class Visit>
 void visit_tensors(Problem& problem, AttentionBuffers& buffers, const Visit& visit) {
-  visit_operands(problem, buffers, visit);
+  const auto& extras = problem.extras;
+  const HeadAxes key_axes{.item = is_indirect(problem) ? kNoAxis : 0};
+  for (const OperandField& field : kOperandFields) {
+    auto& staged = problem.staged.*field.staged;
+    const void* unused = buffers.*field.address;
+    visit(problem.*field.tensor, staged ? unused : buffers.*field.address,
+          field.operand == Operand::query ? HeadAxes{} : key_axes);
+    if (staged) visit(staged->words, buffers.*field.address, HeadAxes{});
+  }
   visit(problem.output, buffers.output, HeadAxes{});
   for (const Extra& extra : kExtras) {
-    if (auto& tensor = problem.extras.*extra.tensor)
-      visit(*tensor, buffers.extras.*extra.address, extra.axes);
+    auto& tensor = problem.extras.*extra.tensor;
+    if (!tensor || (&tensor == &extras.page_table && extras.cache_index)) continue;
+    const bool as_keys =
+        &tensor == &extras.key_coefficients || &tensor == &extras.value_coefficients;
+    visit(*tensor, buffers.extras.*extra.address, as_keys ? key_axes : extra.axes);
   }
 }
 
@@ -55,7 +57,7 @@ AttentionProblem piece_of(const AttentionProblem& problem, Extent size) {
   AttentionBuffers unused;
   visit_tensors(piece, unused, [&](TensorDesc& tensor, auto* /*address*/, HeadAxes axes) {
     const auto cut = [&](size_t axis, int64_t count, int64_t total) {
-      if (tensor.shape[axis] <= 1 || count == total) return;
+      if (axis == kNoAxis || tensor.shape[axis] <= 1 || count == total) return;
       // Even if the axis disappears, its stride still counts, so no other variant is compiled.
       tensor.alignment_bytes =
           static_cast<int>(std::gcd(tensor.alignment_bytes, stride_bytes(tensor, axis)));
@@ -79,6 +81,7 @@ AttentionBuffers buffers_from(const AttentionProblem& problem, AttentionBuffers 
   const auto advance = [&]<class T>(const TensorDesc& tensor, T*& address, HeadAxes axes) {
     if (tensor.empty()) return;
     const auto bytes = [&](size_t axis, int64_t count, int64_t total) {
+      if (axis == kNoAxis) return int64_t{0};
       return share_of(tensor.shape[axis], count, total) * stride_bytes(tensor, axis);
     };
     using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;

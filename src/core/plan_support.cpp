@@ -1,5 +1,6 @@
 #include "core/plan_support.hpp"
 
+#include "core/cache_layout.hpp"
 #include "core/environment.hpp"
 #include "core/extras.hpp"
 #include "core/features.hpp"
@@ -15,7 +16,9 @@ const DeviceInfo& info_of(Device device) {
 
 void check_lengths(const AttentionProblem& problem, AttentionExtras<const void*> addresses,
                    void* stream) {
-  if (!problem.extras.key_lengths && !problem.extras.query_offsets) return;
+  const auto& extras = problem.extras;
+  if (!extras.key_lengths && !extras.key_starts && !extras.query_offsets && !is_indirect(problem))
+    return;
   const Device device = problem.query.device;
   std::vector<std::vector<std::byte>> copies;
   if (device.kind == DeviceKind::cuda) {
@@ -27,12 +30,15 @@ void check_lengths(const AttentionProblem& problem, AttentionExtras<const void*>
         continue;
       }
       if (tensor->dtype != DType::int32 && tensor->dtype != DType::int64) continue;
-      const int64_t bytes = (tensor->dim() - 1) * stride_bytes(*tensor, 3) + size_of(tensor->dtype);
+      const int64_t bytes = (tensor->tokens() - 1) * stride_bytes(*tensor, 2) +
+                            (tensor->dim() - 1) * stride_bytes(*tensor, 3) + size_of(tensor->dtype);
       copies.push_back(cuda::read(device.index, addresses.*extra.address, bytes, stream));
       addresses.*extra.address = copies.back().data();
     }
   }
-  validate_lengths(sequences_of(problem, addresses));
+  const Sequences sequences = sequences_of(problem, addresses);
+  validate_lengths(sequences);
+  validate_places(sequences, cache_of(problem, {.extras = addresses}).places);
 }
 
 }  // namespace foveal

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/text.hpp"
 
@@ -32,7 +34,7 @@ int alignment_of(const void* address) {
 TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) {
   TensorDesc output{.dtype = is_float8(query.dtype) ? DType::bfloat16 : query.dtype,
                     .device = query.device,
-                    .shape = {query.batch(), query.heads(), query.tokens(), value.dim()}};
+                    .shape = {query.batch(), query.heads(), query.tokens(), channels_of(value)}};
   const bool heads_inside_tokens = query.strides[1] != 0 && query.strides[1] < query.strides[2];
   uint64_t stride = 1;  // Unsigned: the shape is not validated yet.
   for (const int axis : heads_inside_tokens ? std::array{3, 1, 2, 0} : std::array{3, 2, 1, 0}) {
@@ -51,7 +53,8 @@ Mask typical_mask(const AttentionProblem& problem) {
   const Sequences sequences = sequences_of(problem);
   const i64 parts = sequences.packed() ? larger<i64>(1, sequences.count) : 1;
   const auto share = [&](int tokens) { return static_cast<int>(ceil_div<i64>(tokens, parts)); };
-  return sequences.of_lengths(share(sequences.queries), share(sequences.keys)).mask;
+  const int keys = sequences.key_offsets.present ? share(sequences.keys) : sequences.keys;
+  return sequences.of_lengths(share(sequences.queries), keys).mask;
 }
 
 int64_t stride_bytes(const TensorDesc& tensor, size_t axis) {
@@ -98,6 +101,12 @@ double visible_pairs(const Mask& mask) {
     return triangle(diagonal, 0) - triangle(diagonal, mask.keys);
   };
   return up_to_diagonal(mask.diagonal) - up_to_diagonal(mask.floor - 1.0);
+}
+
+std::string short_shape(const std::array<int64_t, 4>& shape) {
+  size_t first = 0;
+  while (first < 3 && shape[first] == 1) ++first;
+  return concat("[", join(std::span(shape).subspan(first)), "]");
 }
 
 std::string describe(const TensorDesc& tensor) {

@@ -43,6 +43,9 @@ inline constexpr int64_t kMaxTokens = (int64_t{1} << 30) - 1024;
 /// The query-key pairs of one head that the mask keeps.
 [[nodiscard]] double visible_pairs(const Mask& mask);
 
+/// Without its leading axes of one element, as the caller would have written it.
+[[nodiscard]] std::string short_shape(const std::array<int64_t, 4>& shape);
+
 /// "[2, 32, 4096, 128] bfloat16"
 [[nodiscard]] std::string describe(const TensorDesc& tensor);
 

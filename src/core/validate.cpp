@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/cache_layout.hpp"
 #include "core/extras.hpp"
 #include "core/overlap.hpp"
 #include "core/problem.hpp"
@@ -15,17 +16,9 @@ namespace {
 constexpr const TensorChecks& kCheck = kAttentionChecks;
 
 void check_types(const AttentionProblem& problem) {
-  const DType query = problem.query.dtype;
   kCheck.dtype(
       "q", problem.query,
       {DType::bfloat16, DType::float16, DType::float32, DType::float8_e4m3fn, DType::float8_e5m2});
-  for (const auto& [name, dtype] :
-       {std::pair{"k", problem.key.dtype}, std::pair{"v", problem.value.dtype}}) {
-    if (dtype != query) {
-      kCheck.reject("q is ", name_of(query), " but ", name, " is ", name_of(dtype),
-                    ". Convert them to one type.");
-    }
-  }
   kCheck.floating("out", problem.output);
 }
 
@@ -38,13 +31,14 @@ void check_shapes(const AttentionProblem& problem) {
                   " and v is ", bracketed(value.shape), ", read as [batch, heads, tokens, dim]. ",
                   way_out);
   };
-  if (key.batch() != query.batch() || value.batch() != query.batch()) {
-    mismatch("the batch sizes differ", "To share k and v over the batch, expand() them.");
+  if (value.batch() != key.batch() || (key.batch() != query.batch() && !is_indirect(problem))) {
+    mismatch("the batch sizes differ",
+             "To share k and v over the batch, expand() them; to choose items, pass cache_index.");
   }
   if (value.heads() != key.heads() || value.tokens() != key.tokens()) {
     mismatch("k and v differ in heads or tokens", "Pass one value for each key.");
   }
-  if (key.dim() != query.dim() || query.dim() == 0) {
+  if (channels_of(key) != query.dim() || query.dim() == 0) {
     mismatch("q and k need the same head dim, above 0", "Put the head dim last in both.");
   }
   if (value.dim() == 0) mismatch("v needs a head dim above 0", "Put the head dim last.");
@@ -95,7 +89,14 @@ void validate(const AttentionProblem& problem) {
     kCheck.extent(name, *tensor);
     kCheck.device(name, *tensor, "q", problem.query.device);
   }
+  for (const Extra& extra : kExtras) {
+    if (const auto& tensor = problem.extras.*extra.tensor) {
+      kCheck.extent(extra.name, *tensor);
+      kCheck.device(extra.name, *tensor, "q", problem.query.device);
+    }
+  }
   check_types(problem);
+  validate_cache(problem);
   check_shapes(problem);
   check_options(problem);
   validate_features(problem);

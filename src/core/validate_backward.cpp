@@ -1,6 +1,7 @@
 // The checks on the backward pass.
 #include <span>
 
+#include "core/cache_layout.hpp"
 #include "core/extras.hpp"
 #include "core/overlap.hpp"
 #include "core/problem.hpp"
@@ -97,6 +98,10 @@ void validate(const BackwardProblem& problem) {
   validate(forward);
   if (forward.staged != StagedOperands{})
     kCheck.reject("an operand was quantised beforehand, and has no gradient. Pass its tensor.");
+  if (const char* feature = cache_feature_of(forward)) {
+    fail(ErrorCode::unsupported, "attention_backward: there is no backward pass with ", feature,
+         ". Pass plain k and v.");
+  }
   if (forward.lse_only_merged) kCheck.reject("it needs a true log-sum-exp. Unset lse_only_merged.");
   if (!forward.with_lse) {
     kCheck.reject("the forward problem returns no log-sum-exp. Set with_lse in both passes.");

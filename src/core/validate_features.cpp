@@ -1,9 +1,8 @@
 // The checks on masks, score terms and sequences.
 #include <cmath>
 #include <limits>
-#include <span>
 
-#include "core/extras.hpp"
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/mask_checks.hpp"
 #include "core/problem.hpp"
@@ -15,13 +14,6 @@ namespace {
 using Shape = std::array<int64_t, 4>;
 
 constexpr const TensorChecks& kCheck = kAttentionChecks;
-
-/// Without its leading axes of one element, as the caller would have written it.
-std::string short_shape(const Shape& shape) {
-  size_t first = 0;
-  while (first < 3 && shape[first] == 1) ++first;
-  return concat("[", join(std::span(shape).subspan(first)), "]");
-}
 
 void check_broadcast(const char* name, const TensorDesc& tensor, const Shape& full,
                      const char* axes) {
@@ -50,8 +42,7 @@ void check_sequences(const AttentionProblem& problem) {
     kCheck.reject("packed sequences need a batch of 1, but q is ", bracketed(problem.query.shape),
                   ". View the tokens as [1, heads, total, dim].");
   }
-  if (extras.query_offsets && !extras.key_offsets &&
-      problem.query.tokens() != problem.key.tokens()) {
+  if (keys_share_offsets(problem) && problem.query.tokens() != problem.key.tokens()) {
     kCheck.reject("one cu_seqlens cannot describe both ", problem.query.tokens(), " queries and ",
                   problem.key.tokens(), " keys. Pass cu_seqlens=(cu_seqlens_q, cu_seqlens_k).");
   }
@@ -59,6 +50,8 @@ void check_sequences(const AttentionProblem& problem) {
   check_vector("cu_seqlens_q", extras.query_offsets, count + 1);
   check_vector("cu_seqlens_k", extras.key_offsets, count + 1);
   check_vector("key_lengths", extras.key_lengths, count);
+  check_vector("key_starts", extras.key_starts, count);
+  check_vector("cache_index", extras.cache_index, count);
 }
 
 void check_diagonal(const AttentionProblem& problem) {
@@ -80,24 +73,25 @@ void check_diagonal(const AttentionProblem& problem) {
     if (used) return;
     kCheck.reject("diagonal has no effect without causal, window or alibi_slopes. Leave it unset.");
   }
-  const bool lengths_may_differ = extras.key_lengths || extras.key_offsets;
-  if (!used || (!lengths_may_differ && problem.query.tokens() == problem.key.tokens())) return;
+  const bool lengths_may_differ = extras.key_lengths || extras.key_starts ||
+                                  (extras.query_offsets && !keys_share_offsets(problem));
+  if (!used || (!lengths_may_differ && problem.query.tokens() == row_keys(problem))) return;
   const char* option = problem.causal ? "causal" : "diagonal";
-  kCheck.reject(
-      problem.causal ? "causal=True" : "the diagonal of a window or of ALiBi", " is ambiguous for ",
-      lengths_may_differ
-          ? "sequences whose keys have lengths of their own"
-          : concat(problem.query.tokens(), " queries and ", problem.key.tokens(), " keys"),
-      ". Pass ", option,
-      "=\"top_left\" (the first query is level with the first key, as in PyTorch) or ", option,
-      "=\"bottom_right\" (the last is level with the last, as with a cache).");
+  kCheck.reject(problem.causal ? "causal=True" : "the diagonal of a window or of ALiBi",
+                " is ambiguous for ",
+                lengths_may_differ
+                    ? "sequences whose keys have lengths of their own"
+                    : concat(problem.query.tokens(), " queries and ", row_keys(problem), " keys"),
+                ". Pass ", option,
+                "=\"top_left\" (the first query is level with the first key, as in PyTorch) or ",
+                option, "=\"bottom_right\" (the last is level with the last, as with a cache).");
 }
 
 void check_mask_and_bias(const AttentionProblem& problem) {
   const auto [block_queries, block_keys] = problem.mask_block;
   check_mask_block(kCheck, problem.mask_block);
   Shape scores = problem.query.shape;
-  scores[3] = problem.key.tokens();
+  scores[3] = row_keys(problem);
   if (const auto& bias = problem.extras.bias) {
     kCheck.floating("bias", *bias);
     check_broadcast("bias", *bias, scores, "[batch, heads, queries, keys]");
@@ -132,10 +126,9 @@ void check_head_tables(const AttentionProblem& problem) {
   check("q_scale", extras.query_scale, problem.query);
   check("k_scale", extras.key_scale, problem.key);
   check("v_scale", extras.value_scale, problem.value);
-  if ((extras.query_scale || extras.key_scale || extras.value_scale) &&
-      !is_float8(problem.query.dtype)) {
-    kCheck.reject("q_scale, k_scale and v_scale are for FP8 inputs, but q is ",
-                  name_of(problem.query.dtype), ". For the softmax's factor, pass scale=.");
+  if (extras.query_scale && !is_float8(problem.query.dtype)) {
+    kCheck.reject("q_scale is for FP8 inputs, but q is ", name_of(problem.query.dtype),
+                  ". For the softmax's factor, pass scale=.");
   }
 }
 
@@ -170,12 +163,6 @@ void check_workspace_limit(const AttentionProblem& problem) {
 }  // namespace
 
 void validate_features(const AttentionProblem& problem) {
-  for (const Extra& extra : kExtras) {
-    if (const auto& tensor = problem.extras.*extra.tensor) {
-      kCheck.extent(extra.name, *tensor);
-      kCheck.device(extra.name, *tensor, "q", problem.query.device);
-    }
-  }
   check_sequences(problem);
   check_diagonal(problem);
   check_mask_and_bias(problem);
@@ -204,12 +191,18 @@ void validate_lengths(const Sequences& sequences) {
   check_offsets("cu_seqlens_q", sequences.query_offsets, sequences.queries);
   check_offsets("cu_seqlens_k", sequences.key_offsets, sequences.keys);
   const ElementView& offsets = sequences.key_offsets;
-  for (i64 i = 0; sequences.key_lengths.present && i < sequences.count; ++i) {
-    const i64 room = offsets.present ? offsets.integer(i + 1) - offsets.integer(i) : sequences.keys;
-    if (const i64 length = sequences.key_lengths.integer(i); length < 0 || length > room) {
-      kCheck.reject("key_lengths[", i, "] is ", length, ", outside [0, ", room,
-                    "]. Pass the number of keys in use.");
-    }
+  for (i64 i = 0; i < sequences.count; ++i) {
+    i64 room = offsets.present ? offsets.integer(i + 1) - offsets.integer(i) : sequences.keys;
+    const auto take = [&](const char* name, const ElementView& counts, const char* what) {
+      const i64 keys = counts.present ? counts.integer(i) : 0;
+      if (keys < 0 || keys > room) {
+        kCheck.reject(name, "[", i, "] is ", keys, ", outside [0, ", room,
+                      "]. Pass the number of keys ", what, ".");
+      }
+      room -= keys;
+    };
+    take("key_starts", sequences.key_starts, "before the first");
+    take("key_lengths", sequences.key_lengths, "in use");
   }
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "core/decoding.hpp"
 #include "core/environment.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
@@ -53,7 +54,7 @@ Refusal why_not_on(CpuIsa isa, int64_t dim, const DeviceInfo& device) {
 }
 
 int64_t widest_dim(const AttentionProblem& problem) {
-  return std::max(problem.query.dim(), problem.value.dim());
+  return std::max(problem.query.dim(), problem.output.dim());
 }
 
 bool runs_in_bfloat16(const RoutineSet& set, const AttentionProblem& problem) {
@@ -100,6 +101,34 @@ class CpuKernel final : public Kernel {
     if (precision() == Precision::balanced) return make_launcher(problem, *set.balanced);
     return make_launcher(problem,
                          runs_in_bfloat16(set, problem) ? *set.exact_bfloat16 : *set.exact);
+  }
+
+ private:
+  CpuIsa isa_;
+};
+
+class CpuDecodeKernel final : public Kernel {
+ public:
+  explicit CpuDecodeKernel(CpuIsa isa)
+      : Kernel(concat("cpu_", name_of(isa), "_decode"), DeviceKind::cpu, Precision::exact),
+        isa_(isa) {}
+
+  [[nodiscard]] Refusal why_not(const AttentionProblem& problem,
+                                const DeviceInfo& device) const override {
+    if (auto reason = why_not_on(isa_, widest_dim(problem), device)) return reason;
+    return why_not_decoding(problem);
+  }
+
+  [[nodiscard]] Refusal why_slower(const AttentionProblem& problem,
+                                   const DeviceInfo& /*device*/) const override {
+    // With AVX2 the packed kernel draws level at 64 rows. BF16 dot products halve that.
+    constexpr int64_t kBreakEvenRows = 32;
+    return why_too_many_rows(problem, kBreakEvenRows);
+  }
+
+  [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
+                                                  const DeviceInfo& /*device*/) const override {
+    return make_launcher(problem, *routines_of(isa_)->decode);
   }
 
  private:
@@ -193,6 +222,7 @@ const DeviceInfo& device_info() {
 KernelList kernels() {
   KernelList list;
   for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
+    list.push_back(std::make_unique<CpuDecodeKernel>(isa));
     for (const Precision precision : {Precision::fast, Precision::balanced, Precision::exact}) {
       list.push_back(std::make_unique<CpuKernel>(isa, precision));
     }

@@ -1,5 +1,6 @@
 #include "cpu/call.hpp"
 
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
 
@@ -44,7 +45,7 @@ Call call_of(const AttentionProblem& problem, const AttentionBuffers& buffers) {
   return {.dtype = problem.query.dtype,
           .output_dtype = problem.output.dtype,
           .dim = static_cast<int>(problem.query.dim()),
-          .value_dim = static_cast<int>(problem.value.dim()),
+          .value_dim = static_cast<int>(channels_of(problem.value)),
           .kv_heads = problem.key.heads(),
           .group = problem.query.heads() / problem.key.heads(),
           .queries = static_cast<int>(problem.query.tokens()),
@@ -64,7 +65,8 @@ Call call_of(const AttentionProblem& problem, const AttentionBuffers& buffers) {
           .peaks = buffers.peaks,
           .stored_query = query,
           .stored_key = key,
-          .stored_value = value};
+          .stored_value = value,
+          .cache = cache_of(problem, buffers)};
 }
 
 }  // namespace foveal::cpu

@@ -15,8 +15,7 @@ namespace foveal::cpu {
   return head;
 }
 
-/// The K/V heads of all sequences of a call, sequence by sequence. The queries before the first
-/// packed sequence, and those after the last, follow as two more sequences without keys.
+/// The K/V heads of all entries of a call's sequences, entry by entry.
 class Heads {
  public:
   Heads(const Sequences& sequences, const Call& call)
@@ -25,25 +24,14 @@ class Heads {
         on_tensors_grid_(call.stored_key.present) {}
 
   [[nodiscard]] bool ragged() const { return sequences_.ragged(); }
-  [[nodiscard]] i64 size() const {
-    return (sequences_.count + (sequences_.packed() ? 2 : 0)) * kv_heads_;
-  }
+  [[nodiscard]] i64 size() const { return sequences_.entries() * kv_heads_; }
 
   [[nodiscard]] Head operator[](i64 index) const {
-    const i64 sequence = index / kv_heads_;
-    const i64 kv_head = index % kv_heads_;
-    if (sequence < sequences_.count) {
-      const Head head{sequence, kv_head, sequences_.at(sequence)};
-      return on_tensors_grid_ ? with_lead(head, head.sequence.first_key % StoredHead::kTileKeys)
-                              : head;
-    }
-
-    const bool before = sequence == sequences_.count;
-    const int edge = clamped(sequences_.query_offsets.integer(before ? 0 : sequences_.count), 0,
-                             sequences_.queries);
-    Sequence spare = sequences_.of_lengths(before ? edge : sequences_.queries - edge, 0);
-    spare.first_query = before ? 0 : edge;
-    return {-1, kv_head, spare};
+    const i64 entry = index / kv_heads_;
+    const Head head{entry < sequences_.count ? entry : -1, index % kv_heads_,
+                    sequences_.entry(entry)};
+    return on_tensors_grid_ ? with_lead(head, head.sequence.first_key % StoredHead::kTileKeys)
+                            : head;
   }
 
  private:

@@ -9,6 +9,7 @@
 #include "common/mask_summary.hpp"
 #include "common/score_terms.hpp"
 #include "common/sequences.hpp"
+#include "common/stored_tokens.hpp"
 #include "cpu/stored_head.hpp"
 #include "foveal/attention.hpp"
 
@@ -54,6 +55,7 @@ struct Call {
   /// Where present, the address and the strides above are those of records. Only staging stores.
   StoredHead stored_query, stored_key, stored_value, stored_output;
   Gradients gradients;
+  StoredCache cache;  ///< The places, types and coefficients of K and V.
 };
 
 /// One K/V head of one sequence.
@@ -127,6 +129,7 @@ struct RoutineSet {
   const Routines* balanced;
   const Routines* exact;
   const Routines* exact_bfloat16;  ///< With BF16 dot products; null if there are none.
+  const Routines* decode;
   BackwardSet backward, backward_bfloat16;
   StagingRoutines staging;
 };

@@ -1,5 +1,6 @@
 #include "cpu/waves.hpp"
 
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
 
@@ -19,8 +20,8 @@ int threads_for(const AttentionProblem& problem) {
   // A head costs at least a vector's worth of queries and of keys.
   const auto padded = [](int64_t tokens) { return static_cast<double>(tokens + 16); };
   const double work = static_cast<double>(problem.query.batch() * problem.query.heads()) *
-                      padded(problem.query.tokens()) * padded(problem.key.tokens()) *
-                      static_cast<double>(problem.query.dim() + problem.value.dim());
+                      padded(problem.query.tokens()) * padded(row_keys(problem)) *
+                      static_cast<double>(problem.query.dim() + channels_of(problem.value));
   return work < kParallelWork ? 1 : usable_threads(problem.cpu_threads);
 }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 import foveal
@@ -76,7 +77,7 @@ class Kernel:
     def takes(self, dtype, *dims):
         """Whether it is meant to run this type and these head dims. Any may be None."""
         tuned = all(dim % 8 == 0 and dim <= 256 for dim in dims if dim is not None)
-        return self.family != "hopper" or (tuned and dtype is not torch.float32)
+        return self.family not in ("hopper", "mma") or (tuned and dtype is not torch.float32)
 
     def why_absent(self):
         if self.device == "cuda":
@@ -103,6 +104,26 @@ class Kernel:
         return out, lse
 
 
+class Decoder(Kernel):
+    @property
+    def name(self):
+        return f"{self.family}_decode"
+
+
+def on(device, value, name):
+    return pytest.param(value, id=name, marks=[pytest.mark.gpu] if device == "cuda" else [])
+
+
+def over(kernels):
+    """Gives a test's `kernel` fixture these, in place of KERNELS."""
+    return pytest.mark.parametrize(
+        "kernel", [on(x.device, x, x.name) for x in kernels], indirect=True
+    )
+
+
+DECODERS = [
+    Decoder(family, "exact") for family in ("mma", "cpu_avx512", "cpu_avx2", "cpu_portable")
+]
 KERNELS = [
     Kernel(family, precision)
     for family in ("hopper", "cpu_avx512", "cpu_avx2", "cpu_portable")

@@ -13,6 +13,7 @@ from foveal._cli import (
     arguments,
     bench_report,
     contenders,
+    decode_bench,
     first_call,
     fp8_bench,
     output,
@@ -26,7 +27,12 @@ from foveal._cli.kernels import PRECISIONS
 from foveal._cli.measurement import Measurement, compare_with_dense, measure
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_MODES = {"quantizers": quantizer_bench.run, "staging": staging_bench.run, "fp8": fp8_bench.run}
+_MODES = {
+    "quantizers": quantizer_bench.run,
+    "staging": staging_bench.run,
+    "fp8": fp8_bench.run,
+    "decode": decode_bench.run,
+}
 _TITLE_ENDINGS = {"forward": "", "backward": ", backward", "both": ", forward and backward"}
 
 
@@ -90,6 +96,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fp8",
         action="store_true",
         help="time FP8 attention, casts, LayerNorm, GEMM and an MLP; with --shapes, only attention",
+    )
+    parser.add_argument(
+        "--decode",
+        action="store_true",
+        help="time how fast a few queries read each layout and type of cache",
     )
     arguments.add_json_argument(parser)
     parser.add_argument(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from foveal._cli.arguments import CommandError
 from foveal._cli.info import describe_device
 from foveal.compat.sageattention import quant
 
-_DEFAULT_SHAPES = {"cuda": "wan", "cpu": "dit"}
+# With the factor from TB/s.
+BANDWIDTH_UNITS = {"cuda": ("TB/s", 1), "cpu": ("GB/s", 1000)}
+_DEFAULT_SHAPES = {"cuda": ["wan"], "cpu": ["dit"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +62,10 @@ def measure_and_report(
     measure: Callable[[shapes.Shape, str, torch.dtype], Iterator[Any]],
     options: argparse.Namespace,
     device: str,
+    default_shapes: Mapping[str, list[str]] = _DEFAULT_SHAPES,
 ) -> list[Any]:
     """Runs every shape, and writes the JSON or a title. The results are dataclasses."""
-    chosen = options.shapes or [shapes.parse(_DEFAULT_SHAPES[device])]
+    chosen = options.shapes or [shapes.parse(name) for name in default_shapes[device]]
     dtype = getattr(torch, options.dtype)
     results = [timing for shape in chosen for timing in measure(shape, device, dtype)]
     report(results, options, device)
@@ -86,7 +89,7 @@ def run(options: argparse.Namespace, device: str) -> None:
     results = measure_and_report(_measure, options, device)
     if output.replaces_text(options.json):
         return
-    unit, factor = ("TB/s", 1) if device == "cuda" else ("GB/s", 1000)
+    unit, factor = BANDWIDTH_UNITS[device]
     output.print_table(
         ["Shape", "Quantiser"],
         ["ms", unit],

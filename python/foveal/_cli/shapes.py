@@ -38,6 +38,10 @@ NAMED = {
         "wan-sparse": "1,12,32760,128,blocks128x128",
         "wan-sparse-384": "1,12,32760,128,blocks384x128",
         "packed": "1,32/8,32768,128,causal,packed",
+        "decode-batch": "64,32/8,1x8192,128",
+        "decode-long": "1,32/8,1x131072,128",
+        "decode-short": "1,32/8,1x4096,128",
+        "decode-cpu": "8,32/8,1x8192,128",
     },
 }
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
+from foveal._operation import Operation
 from foveal._tensors import check_tensors
 from foveal.fp8._calls import (
     FORMATS,
     WIDE_TYPES,
-    Operation,
     as_matrix,
     as_written_matrix,
     check_dtype,

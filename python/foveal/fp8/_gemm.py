@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
+from foveal._operation import Operation
 from foveal._tensors import check_tensors
-from foveal.fp8._calls import FORMATS, WIDE_TYPES, Operation, check_dtype, result_for
+from foveal.fp8._calls import FORMATS, WIDE_TYPES, check_dtype, result_for
 
 _GEMM = Operation(
     "fp8_gemm",

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
+from foveal._operation import Operation
 from foveal._tensors import check_tensors
-from foveal.fp8._calls import Operation, as_matrix, as_written_matrix, matrix_shape, result_for
+from foveal.fp8._calls import as_matrix, as_written_matrix, matrix_shape, result_for
 
 _NORM = "Tensor x, Tensor weight, bool zero_centered_gamma, int sm_margin"
 _FORWARD = Operation(

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from foveal._operation import Operation
 from foveal._tensors import check_tensors
-from foveal.fp8._calls import FORMATS, Operation, as_matrix, check_dtype
+from foveal.fp8._calls import FORMATS, as_matrix, check_dtype
 from foveal.fp8._casts import CONVERT
 
 _UPDATE = Operation(

@@ -84,6 +84,16 @@ FOVEAL_INLINE void store_float16(void* to, Floats x) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FOVEAL_INLINE Floats load_int8(const void* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
+FOVEAL_INLINE Floats load_nibbles(const void* words, int first) {
+  const __m128i word = _mm_loadu_si32(static_cast<const u8*>(words) + first / 2);
+  const auto spread = as<Words>(_mm256_broadcastd_epi32(word));
+  return _mm256_cvtepi32_ps(as<__m256i>(spread >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15));
+}
+
 FOVEAL_INLINE Words splat_word(u32 x) { return Words{} + x; }
 FOVEAL_INLINE Words load_words(const u32* from) {
   return as<Words>(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));

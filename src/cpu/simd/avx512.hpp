@@ -94,6 +94,18 @@ FOVEAL_INLINE void store_float16(void* to, Floats x) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FOVEAL_INLINE Floats load_int8(const void* from) {
+  return _mm512_cvtepi32_ps(
+      _mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+
+FOVEAL_INLINE Floats load_nibbles(const void* words, int /*first*/) {
+  const __m512i pair = _mm512_castsi128_si512(_mm_loadu_si64(words));
+  const Integers lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto spread = as<Integers>(_mm512_permutexvar_epi32(as<__m512i>(lanes >> 3), pair));
+  return _mm512_cvtepi32_ps(as<__m512i>(spread >> (lanes & 7) * 4 & 15));
+}
+
 FOVEAL_INLINE Words splat_word(u32 x) { return Words{} + x; }
 FOVEAL_INLINE Words load_words(const u32* from) { return as<Words>(_mm512_loadu_si512(from)); }
 

@@ -165,6 +165,18 @@ FOVEAL_INLINE void store_float16(void* to, Floats x) {
   });
 }
 
+FOVEAL_INLINE Floats load_int8(const void* from) {
+  return each_lane(
+      [&](int i) { return static_cast<float>(static_cast<const signed char*>(from)[i]); });
+}
+
+/// The unsigned 4-bit codes from `first` on, of the 16 in two 32-bit words.
+FOVEAL_INLINE Floats load_nibbles(const void* words, int first) {
+  u32 word = 0;
+  std::memcpy(&word, static_cast<const u8*>(words) + first / 8 * 4, sizeof(word));
+  return each_lane([&](int i) { return static_cast<float>(word >> 4 * (first % 8 + i) & 15); });
+}
+
 /// Unsigned integers, for dropout's generator.
 struct Words {
   u32 lane[kLanes];

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "common/elements.hpp"
+#include "common/stored_tokens.hpp"
 #include "cpu/tiled/vectors.hpp"
 
 namespace foveal::cpu::FOVEAL_ISA {
@@ -129,6 +129,37 @@ FOVEAL_INLINE void with_element(DType dtype, Use use) {
   if (dtype == DType::float8_e4m3fn) return use(Element<DType::float8_e4m3fn>{});
   if (dtype == DType::float8_e5m2) return use(Element<DType::float8_e5m2>{});
   return with_wide_element(dtype, use);
+}
+
+/// The codes that only a cache has: int8, or eight of 4 bits in an int32.
+template <DType kType>
+struct IntegerCodes {
+  /// Fills dense[padded(dim)].
+  static FOVEAL_INLINE void read_row(const std::byte* row, i64 stride_bytes, int dim,
+                                     float* dense) {
+    constexpr int kCodes = channels_per_element(kType);
+    constexpr int kBytes = kType == DType::int8 ? 1 : 4;
+    constexpr int kRunElements = kChannelPadding / kCodes;
+    for (int d = 0; d < dim; d += kChannelPadding) {
+      const std::byte* run = row + d / kCodes * stride_bytes;
+      std::byte gathered[kRunElements * kBytes]{};
+      if (stride_bytes != kBytes || d + kChannelPadding > dim) {
+        for (int i = 0; i < smaller(kRunElements, (dim - d) / kCodes); ++i)
+          std::memcpy(gathered + i * kBytes, run + i * stride_bytes, kBytes);
+        run = gathered;
+      }
+      for (int i = 0; i < kChannelPadding; i += kLanes)
+        store(dense + d + i, kType == DType::int8 ? load_int8(run + i) : load_nibbles(run, i));
+    }
+  }
+};
+
+/// For the types that K and V may have.
+template <class Use>
+FOVEAL_INLINE void with_stored_element(DType dtype, Use use) {
+  if (dtype == DType::int8) return use(IntegerCodes<DType::int8>{});
+  if (dtype == DType::int32) return use(IntegerCodes<DType::int32>{});
+  return with_element(dtype, use);
 }
 
 FOVEAL_INLINE void clear(float* dense, int floats) {

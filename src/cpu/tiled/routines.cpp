@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cpu/tiled/backward.hpp"
+#include "cpu/tiled/decode.hpp"
 #include "cpu/tiled/forward.hpp"
 #include "cpu/tiled/store.hpp"
 
@@ -30,6 +31,13 @@ constexpr Routines kStages{
     .geometry = geometry_of<Kernel>,
     .packing = kPacking<Kernel>,
     .attend = [](const HeadTask& task, i64 first, int count) { Kernel(task).attend(first, count); },
+};
+
+constexpr Routines kDecodeStages{
+    .geometry = geometry_of<Decode>,
+    .packing = {.pack = [](const HeadTask& task, int piece) { Decode(task).attend_piece(piece); }},
+    .attend = [](const HeadTask& task, i64 first,
+                 int count) { Decode(task).join_pieces(first, count); },
 };
 
 template <class Product>
@@ -67,6 +75,7 @@ constinit const RoutineSet kRoutines{
     .balanced = &kStages<BalancedScores, IntegerValues<Int16Codes>>,
     .exact = exact_in<Float32Product>(),
     .exact_bfloat16 = exact_in<BFloat16Product>(),
+    .decode = &kDecodeStages,
     .backward = backward_in<Float32Product>(),
     .backward_bfloat16 = backward_in<BFloat16Product>(),
     .staging = {.geometry = geometry_of<Store>, .packing = kPacking<Store>},

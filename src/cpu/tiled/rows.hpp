@@ -1,96 +1,12 @@
-// Where the rows of one head lie in Q, K, V and the output.
+// Where the rows of one head lie in Q and the output.
 #pragma once
 
 #include "cpu/routines.hpp"
 #include "cpu/tiled/dense.hpp"
 #include "cpu/tiled/records.hpp"
-#include "cpu/tiled/seen_keys.hpp"
+#include "cpu/tiled/tokens.hpp"
 
 namespace foveal::cpu::FOVEAL_ISA {
-
-/// In bytes, into K, V or one of their gradients.
-FOVEAL_INLINE i64 first_key_offset(const Head& head, const ByteStrides& strides) {
-  return head.sequence.batch * strides.batch + head.kv_head * strides.head +
-         head.sequence.first_key * strides.token;
-}
-
-/// The keys, or the values, of one head. All K/V addressing is here.
-class TokenLoader {
- public:
-  static TokenLoader keys(const Call& call, const Head& head, const SeenKeys& seen) {
-    return {call.dtype, call.key, call.key_strides, call.stored_key, call.dim, head, seen};
-  }
-  static TokenLoader values(const Call& call, const Head& head, const SeenKeys& seen) {
-    return {call.dtype, call.value, call.value_strides, call.stored_value, call.value_dim,
-            head,       seen};
-  }
-
-  [[nodiscard]] int width() const { return padded(dim_); }
-  [[nodiscard]] const SeenKeys& seen() const { return seen_; }
-
-  /// If so, only the three functions after read() may be called.
-  [[nodiscard]] bool staged() const { return stored_.present; }
-
-  /// Fills dense[count][width()]. Tokens that no query sees are not read, and give zeros.
-  FOVEAL_NOINLINE void read(int first, int count, float* dense) const {
-    const int present = larger(0, smaller(count, keys_ - first));
-    with_element(dtype_, [&](auto element) {
-      for (int i = 0; i < present; ++i) {
-        if (const int ahead = first + i + kRowsAhead; ahead < keys_) {
-          prefetch_row(row(ahead), strides_.element, dim_);
-        }
-        if (seen_.has(first + i)) {
-          element.read_row(row(first + i), strides_.element, dim_, dense + i * width());
-        } else {
-          clear(dense + i * width(), width());
-        }
-      }
-    });
-    clear(dense + present * width(), (count - present) * width());
-  }
-
-  /// As read() of kLanes tokens, but of their codes.
-  TokenFigures read_codes(int first, bool narrow, float* dense) const {
-    const std::byte* records[kLanes]{};
-    for (int i = 0; i < smaller(kLanes, keys_ - first); ++i) {
-      if (seen_.has(first + i)) records[i] = row(first + i);
-    }
-    return read_records(stored_, narrow, records, dense);
-  }
-
-  /// These two fill floats[width()]. Tiles are counted within the sequence.
-  void read_stored_row(int index, float* floats) const {
-    std::memcpy(floats, row(-first_key_) + stored_.row(index), width() * sizeof(float));
-  }
-  void read_tile_mean(int tile, float* floats) const {
-    read_stored_row(StoredHead::kFirstTileRow + first_key_ / kTileKeys + tile, floats);
-  }
-
- private:
-  TokenLoader(DType dtype, const std::byte* data, const ByteStrides& strides,
-              const StoredHead& stored, int dim, const Head& head, const SeenKeys& seen)
-      : dtype_(dtype),
-        data_(data),
-        strides_(strides),
-        stored_(stored),
-        seen_(seen),
-        dim_(dim),
-        first_key_(head.sequence.first_key),
-        keys_(head.sequence.mask.keys),
-        offset_(first_key_offset(head, strides)) {}
-
-  [[nodiscard]] const std::byte* row(int token) const {
-    return data_ + (offset_ + token * strides_.token);
-  }
-
-  DType dtype_;
-  const std::byte* data_;
-  const ByteStrides& strides_;
-  const StoredHead& stored_;
-  const SeenKeys& seen_;
-  int dim_, first_key_, keys_;
-  i64 offset_;
-};
 
 /// Up to kLanes of the query rows that read one K/V head. Rows are numbered by query and then by
 /// head within the group, so grouped heads fill the vectors even when queries are few.

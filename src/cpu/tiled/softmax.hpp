@@ -67,6 +67,14 @@ class Softmax {
     return {old_sum / divisor, tile.unit / divisor};
   }
 
+  /// Takes in the same rows over other keys. The Blend is for the other's weighted mean.
+  FOVEAL_INLINE Blend join(const Softmax& other) {
+    return update<FineExp2>(load(other.max_), [&](auto weight_of) FOVEAL_INLINE_LAMBDA {
+      const Floats sum = load(other.sum_) * weight_of(load(other.max_));
+      return TileWeights{sum, sum};
+    });
+  }
+
   [[nodiscard]] double unit(int row) const { return unit_[row]; }
   [[nodiscard]] double shift(int row) const { return shift_[row]; }
   [[nodiscard]] bool saw_no_key(int row) const { return sum_[row] == 0; }

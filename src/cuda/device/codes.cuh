@@ -36,14 +36,9 @@ FOVEAL_DEVICE float decode_from(u32 word, int index) {
     return float_from_bits(word);
   } else if constexpr (bytes_of(Type) == 2) {
     return ptx::unpack_pair<Type>(word, index);
-  } else if constexpr (Type == DType::float8_e5m2) {
-    return ptx::unpack_pair<DType::float16>(ptx::unpack_e5m2(word >> index / 2 * 16), index % 2);
   } else {
-#if __CUDA_ARCH__ >= 890
-    return ptx::unpack_pair<DType::float16>(ptx::unpack_e4m3(word >> index / 2 * 16), index % 2);
-#else
-    return decode_e4m3(word >> index * 8 & 0xFF);
-#endif
+    return ptx::unpack_pair<DType::float16>(ptx::unpack_float8<Type>(word >> index / 2 * 16),
+                                            index % 2);
   }
 }
 

@@ -26,9 +26,7 @@ FOVEAL_DEVICE Channels<wide_type(Input), Count> load_channels(const u8* address)
     const auto codes = load<Vector<u32, Count / 4>>(address);
     FOVEAL_UNROLL
     for (int i = 0; i < Count / 2; ++i) {
-      const auto two = u16(codes[i / 2] >> i % 2 * 16);
-      channels.pairs[i] =
-          Input == DType::float8_e4m3fn ? ptx::unpack_e4m3(two) : ptx::unpack_e5m2(two);
+      channels.pairs[i] = ptx::unpack_float8<Input>(u16(codes[i / 2] >> i % 2 * 16));
     }
   }
   return channels;

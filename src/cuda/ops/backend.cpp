@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "cuda/ops/cache.hpp"
+#include "cuda/ops/decode.hpp"
 #include "cuda/ops/fp8.hpp"
 #include "cuda/ops/general_backward.hpp"
 #include "cuda/ops/general_forward.hpp"
@@ -22,6 +24,7 @@ constexpr std::array kFastestFirst{Precision::fast, Precision::balanced, Precisi
 
 KernelList kernels() {
   KernelList list;
+  list.push_back(std::make_unique<DecodeKernel>());
   for (const Precision precision : kFastestFirst) {
     list.push_back(std::make_unique<HopperForwardKernel>(precision));
   }
@@ -32,6 +35,8 @@ KernelList kernels() {
 std::vector<Program> all_programs() {
   std::vector<Program> all = GeneralForwardKernel::sample_programs(90);
   std::ranges::move(GeneralBackwardKernel::sample_programs(90), std::back_inserter(all));
+  std::ranges::move(DecodeKernel::sample_programs(), std::back_inserter(all));
+  std::ranges::move(cache_programs(90), std::back_inserter(all));
   all.push_back(merge_program(90));
   all.push_back(merge_backward_program(90));
   std::ranges::move(quantizer_programs(), std::back_inserter(all));

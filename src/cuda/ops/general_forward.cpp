@@ -1,5 +1,6 @@
 #include "cuda/ops/general_forward.hpp"
 
+#include "core/cache_layout.hpp"
 #include "cuda/ops/general_support.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
@@ -11,9 +12,11 @@ Program program_of(const GeneralConfig& config, int sm) {
   return {concat("#include \"cuda/device/general/forward.cuh\"\n"
                  "using namespace foveal::cuda;\n"
                  "constexpr GeneralConfig kConfig{.input = ",
-                 spelling_of(config.input), ", .value_tiles = ", config.value_tiles, "};\n",
+                 spelling_of(config.input), ", .value_tiles = ", config.value_tiles,
+                 ", .cached = ", config.cached ? "true" : "false", "};\n",
                  entry_point("general", "GeneralParams", "general::Forward<kConfig>::run",
-                             concat("kGeneralThreads, ", config.value_tiles <= 2 ? 2 : 1))),
+                             concat("kGeneralThreads, ",
+                                    config.value_tiles <= 2 && !config.cached ? 2 : 1))),
           concat("sm_", sm)};
 }
 
@@ -51,14 +54,15 @@ Refusal GeneralForwardKernel::why_slower(const AttentionProblem& /*problem*/,
 
 std::unique_ptr<Launcher> GeneralForwardKernel::prepare(const AttentionProblem& problem,
                                                         const DeviceInfo& device) const {
-  const GeneralConfig config{problem.query.dtype, general_tiles(problem.value.dim())};
+  const GeneralConfig config{problem.query.dtype, general_tiles(problem.output.dim()),
+                             needs_cache_loader(problem)};
   return std::make_unique<GeneralLauncher>(problem, program_of(config, device.sm));
 }
 
 std::vector<Program> GeneralForwardKernel::sample_programs(int sm) {
   return {program_of({DType::float8_e4m3fn, 1}, sm), program_of({DType::float8_e5m2, 1}, sm),
-          program_of({DType::float16, 2}, sm), program_of({DType::float32, 4}, sm),
-          program_of({DType::bfloat16, 8}, sm)};
+          program_of({DType::float16, 2}, sm),       program_of({DType::float32, 4}, sm),
+          program_of({DType::bfloat16, 8}, sm),      program_of({DType::float32, 2, true}, sm)};
 }
 
 }  // namespace foveal::cuda

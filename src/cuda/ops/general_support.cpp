@@ -3,18 +3,19 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 
 namespace foveal::cuda {
 
 Refusal why_not_general(const AttentionProblem& problem, const DeviceInfo& device) {
   constexpr int kOldestSm = 75;
-  constexpr int kMaxHeadDim = 512;  // Channels are summed in registers.
+  constexpr int kWidestHead = 512;  // Channels are summed in registers.
   if (device.sm < kOldestSm) {
     return refuse("needs sm_", kOldestSm, " or newer, but the device is sm_", device.sm);
   }
-  if (const int64_t dim = std::max(problem.query.dim(), problem.value.dim()); dim > kMaxHeadDim) {
-    return refuse("the head dim is ", dim, ", above its limit of ", kMaxHeadDim);
+  if (const int64_t dim = std::max(problem.query.dim(), problem.output.dim()); dim > kWidestHead) {
+    return refuse("the head dim is ", dim, ", above its limit of ", kWidestHead);
   }
   return std::nullopt;
 }
@@ -40,12 +41,13 @@ GeneralParams general_params(const AttentionProblem& problem, const AttentionBuf
           .terms = score_terms_of(problem, buffers.extras),
           .dropout = dropout_of(problem, buffers.extras),
           .dim = static_cast<int>(query.dim()),
-          .value_dim = static_cast<int>(problem.value.dim()),
+          .value_dim = static_cast<int>(problem.output.dim()),
           .heads = query.heads(),
           .group_size = query.heads() / problem.key.heads(),
           .query_blocks = query_blocks,
           .blocks = query.batch() * query.heads() * query_blocks,
-          .peaks = buffers.peaks};
+          .peaks = buffers.peaks,
+          .cache = cache_of(problem, buffers)};
 }
 
 }  // namespace foveal::cuda

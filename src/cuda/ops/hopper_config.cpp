@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/cache_layout.hpp"
 #include "core/problem.hpp"
+#include "cuda/ops/cache_support.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/ops/preparation.hpp"
 
@@ -38,7 +40,8 @@ void stage_a_term(ForwardConfig& config, const AttentionProblem& problem) {
 }
 
 int consumers_of(const ForwardConfig& config, const AttentionProblem& problem) {
-  if (config.tile_dim() > 128 || config.with_terms() || (config.dropout && config.fp8_values))
+  if (config.tile_dim() > 128 || config.with_terms() || (config.dropout && config.fp8_values) ||
+      config.dequantizes())
     return 2;
   // A job that spans two rows of a block mask loads the tiles of both, for part of its consumers.
   const int64_t rows = config.mask_rows ? problem.mask_block[0] : 1;
@@ -66,7 +69,7 @@ ForwardConfig features_of(const AttentionProblem& problem) {
       .input = problem.query.dtype,
       .output = problem.output.dtype,
       .key_dim = static_cast<int>(problem.query.dim()),
-      .value_dim = static_cast<int>(problem.value.dim()),
+      .value_dim = static_cast<int>(channels_of(problem.value)),
       .sliding = bounds.ragged ? problem.window_left.has_value() : mask_of(problem).slides(),
       .ragged = bounds.ragged,
       .with_seen = bounds.with_seen,
@@ -76,6 +79,7 @@ ForwardConfig features_of(const AttentionProblem& problem) {
       .dropout = problem.dropout > 0,
       .peaks = problem.with_peaks,
       .whole_heads = problem.whole_heads};
+  if (needs_cache_loader(problem)) config.cache = cache_config_of(problem);
   if (bounds.with_seen) {
     config.mask_rows = has_mask_rows(problem);
     config.mask = term_of(problem.extras.mask, problem.mask_block[1]);
@@ -116,7 +120,9 @@ std::optional<PrepareConfig> preparation_of(const ForwardConfig& config) {
                        keys,
                        values ? ValueWork::quantize : ValueWork::none,
                        config.ragged,
-                       config.with_seen};
+                       config.with_seen,
+                       /*staged=*/false,
+                       config.cache};
 }
 
 std::string spelling_of(const ForwardConfig& config) {
@@ -141,6 +147,7 @@ std::string spelling_of(const ForwardConfig& config) {
   field("dropout", config.dropout);
   field("peaks", config.peaks);
   field("whole_heads", config.whole_heads);
+  field("cache", spelling_of(config.cache));
   field("staged_query", config.staged_query);
   field("staged_keys", config.staged_keys);
   field("staged_values", config.staged_values);
@@ -170,7 +177,7 @@ std::vector<Program> programs_of(Precision kernel, const AttentionProblem& probl
   programs.push_back(program_of(config));
   if (const auto preparation = preparation_of(config))
     programs.push_back(program_of(*preparation, kHopperSm));
-  if (config.scaled_inputs() && !config.fp8_values)
+  if (config.widens() && !config.fp8_values)
     programs.push_back(widening_program(config.input, kHopperSm));
   return programs;
 }

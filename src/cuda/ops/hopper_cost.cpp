@@ -58,7 +58,7 @@ double preparation_microseconds(const ForwardConfig& config, double keys) {
   constexpr double kWidening = 1.1e-6;
   const auto operand = [&](bool quantized, int dim) {
     if (quantized) return kQuantizing * (dim + config.tile_dim()) / 2;
-    return config.scaled_inputs() ? kWidening * dim : 0;
+    return config.widens() ? kWidening * dim : 0;
   };
   const auto preparation = preparation_of(config);
   return (preparation ? kLaunches : 0) +

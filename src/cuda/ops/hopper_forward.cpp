@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/cache_layout.hpp"
 #include "core/problem.hpp"
 #include "core/staged_layout.hpp"
+#include "cuda/ops/cache_support.hpp"
 #include "cuda/ops/hopper_config.hpp"
 #include "cuda/ops/hopper_cost.hpp"
 #include "cuda/ops/hopper_launcher.hpp"
@@ -20,14 +22,13 @@ HopperForwardKernel::HopperForwardKernel(Precision precision)
 Refusal HopperForwardKernel::why_not(const AttentionProblem& problem,
                                      const DeviceInfo& device) const {
   if (device.sm != kHopperSm) return refuse("needs sm_90, but the device is sm_", device.sm);
-  if (problem.query.dtype == DType::float32) {
-    return refuse("needs float16, bfloat16 or FP8, but the tensors are float32");
-  }
-  if (auto reason = why_not_head_dims(problem)) return reason;
+  if (auto reason = why_not_tuned(problem)) return reason;
+  const bool cached = needs_cache_loader(problem);
   for (const OperandField& field : kOperandFields) {
-    if (problem.staged.*field.staged) continue;
+    if (problem.staged.*field.staged || (cached && field.operand != Operand::query)) continue;
     if (auto reason = why_unaligned(field.name, problem.*field.tensor)) return reason;
   }
+  if (auto reason = cached ? why_unreadable(problem) : std::nullopt) return reason;
   if (auto reason = why_unaligned("out", problem.output)) return reason;
   if (problem.with_peaks && precision() != Precision::exact) {
     if (auto reason = why_unaligned("k", problem.key, kMaxAlignmentBytes)) return reason;
@@ -73,6 +74,9 @@ std::unique_ptr<Launcher> HopperForwardKernel::prepare(const AttentionProblem& p
 std::vector<Program> HopperForwardKernel::programs() const {
   std::vector<Program> all;
   for (const AttentionProblem& problem : hopper_samples()) {
+    std::ranges::move(programs_of(precision(), problem), std::back_inserter(all));
+  }
+  for (const AttentionProblem& problem : cache_samples(precision())) {
     std::ranges::move(programs_of(precision(), problem), std::back_inserter(all));
   }
   for (const AttentionProblem& problem : peak_samples(precision())) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
 #include "cuda/ops/hopper_config.hpp"
@@ -31,7 +32,7 @@ ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& co
                                     : view_of(problem.query),
                        .output = view_of(problem.output),
                        .queries = static_cast<int>(problem.query.tokens()),
-                       .keys = static_cast<int>(problem.key.tokens()),
+                       .keys = static_cast<int>(row_keys(problem)),
                        .key_heads = Divisor(static_cast<int>(problem.key.heads())),
                        .group_size = Divisor(group_size),
                        .scale = ScoreScale::of(static_cast<float>(scale_of(problem))),
@@ -74,7 +75,7 @@ HopperLauncher::HopperLauncher(const AttentionProblem& problem, const ForwardCon
                config.shared_bytes()) {
   if (const auto preparation = preparation_of(config); preparation && bounds_.most[kTiles] > 0)
     preparation_.emplace(problem, *preparation, bounds_, layout_);
-  if (config.scaled_inputs() && bounds_.most[kTiles] > 0) {
+  if (config.widens() && bounds_.most[kTiles] > 0) {
     if (config.score_bytes() == 2) wide_keys_.emplace(problem.key, bounds_.end_key, layout_);
     if (!config.fp8_values) wide_values_.emplace(problem.value, bounds_.end_key, layout_);
   }
@@ -87,6 +88,10 @@ HopperLauncher::HopperLauncher(const AttentionProblem& problem, const ForwardCon
 TensorMap HopperLauncher::map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
                                  const void* address, void* workspace, LaunchQueue& queue) const {
   if (bounds_.most[kTiles] == 0) return {};
+  if (problem_.extras.page_table) {
+    const auto page_keys = static_cast<int>(tensor.tokens());
+    return encode_map(tensor, address, page_keys, std::min(page_keys, kTileKeys));
+  }
   if (!widening) return encode_map(tensor, address, bounds_.end_key, kTileKeys);
   return encode_map(widening->result(), widening->launch(address, workspace, queue),
                     bounds_.end_key, kTileKeys);
@@ -109,13 +114,14 @@ void HopperLauncher::run(const AttentionBuffers& buffers, void* stream) const {
   params.seen = findings.seen;
   params.summary = findings.summary;
   params.tickets = findings.tickets;
-  if (!config_.int8_scores)
+  if (config_.cache.present) params.cache = cache_of(problem_, buffers);
+  if (!config_.int8_scores && !config_.dequantizes_keys())
     params.key_map = map_of(problem_.key, wide_keys_, buffers.key, buffers.workspace, queue);
-  if (!config_.fp8_values)
+  if (!config_.fp8_values && !config_.dequantizes_values())
     params.value_map =
         map_of(problem_.value, wide_values_, buffers.value, buffers.workspace, queue);
   if (preparation_) {
-    const QuantizedOperands operands = preparation_->launch(buffers, findings, queue);
+    const QuantizedOperands operands = preparation_->launch(buffers, findings, queue, params.cache);
     params.quantized_keys = operands.keys;
     params.quantized_values = operands.values;
   }

@@ -1,5 +1,7 @@
 #include "cuda/ops/hopper_samples.hpp"
 
+#include "cuda/ops/cache_support.hpp"
+
 namespace foveal::cuda {
 namespace {
 
@@ -67,6 +69,15 @@ std::vector<AttentionProblem> hopper_samples() {
   with_sinks.extras.sinks = per_head;
   with_sinks.extras.query_offsets = offsets;
   with_sinks.window_left = 127;
+  return samples;
+}
+
+std::vector<AttentionProblem> cache_samples(Precision kernel) {
+  const TensorDesc tensor = dense(DType::bfloat16, {1, kHeads, kTokens, 128});
+  std::vector samples(kernel == Precision::exact ? 2 : 1,
+                      AttentionProblem{tensor, tensor, tensor, tensor});
+  put_in_pages(samples[0], DType::int8, 1);
+  if (kernel == Precision::exact) put_in_pages(samples[1], DType::bfloat16, 0);
   return samples;
 }
 

@@ -9,6 +9,8 @@ namespace foveal::cuda {
 /// Problems that stand for the Hopper kernels' variants: the common ones, and each feature once.
 [[nodiscard]] std::vector<AttentionProblem> hopper_samples();
 
+[[nodiscard]] std::vector<AttentionProblem> cache_samples(Precision kernel);
+
 /// With peak weights, as FP8 training asks for them.
 [[nodiscard]] std::vector<AttentionProblem> peak_samples(Precision kernel);
 

@@ -8,15 +8,6 @@
 
 namespace foveal::cuda {
 
-Refusal why_not_head_dims(const AttentionProblem& problem) {
-  for (const int64_t dim : {problem.query.dim(), problem.value.dim()}) {
-    if (dim % 8 != 0 || dim > kMaxHeadDim) {
-      return refuse("needs head dims that are multiples of 8 up to ", kMaxHeadDim, ", not ", dim);
-    }
-  }
-  return std::nullopt;
-}
-
 Refusal why_too_large(const AttentionProblem& problem, int block_queries) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
   const SequenceBounds bounds = SequenceBounds::of(problem, block_queries);

@@ -6,10 +6,6 @@
 
 namespace foveal::cuda {
 
-inline constexpr int kMaxHeadDim = 256;
-
-[[nodiscard]] Refusal why_not_head_dims(const AttentionProblem& problem);
-
 /// Why the kernels cannot count the call's work, or the copy engine address K and V.
 [[nodiscard]] Refusal why_too_large(const AttentionProblem& problem, int block_queries);
 [[nodiscard]] Refusal why_uncopyable(std::initializer_list<const TensorDesc*> tensors);

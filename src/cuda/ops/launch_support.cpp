@@ -1,5 +1,6 @@
 #include "cuda/ops/launch_support.hpp"
 
+#include "core/cache_layout.hpp"
 #include "core/problem.hpp"
 
 namespace foveal::cuda {
@@ -35,6 +36,22 @@ Refusal why_unaligned(const char* name, const TensorDesc& tensor, int fp8_bytes)
     }
   }
   return std::nullopt;
+}
+
+Refusal why_not_head_dims(const AttentionProblem& problem) {
+  for (const int64_t dim : {problem.query.dim(), channels_of(problem.value)}) {
+    if (dim % 8 != 0 || dim > kMaxHeadDim) {
+      return refuse("needs head dims that are multiples of 8 up to ", kMaxHeadDim, ", not ", dim);
+    }
+  }
+  return std::nullopt;
+}
+
+Refusal why_not_tuned(const AttentionProblem& problem) {
+  if (problem.query.dtype == DType::float32) {
+    return refuse("needs float16, bfloat16 or FP8, but the tensors are float32");
+  }
+  return why_not_head_dims(problem);
 }
 
 TensorView view_of(const TensorDesc& tensor) {

@@ -18,6 +18,13 @@ namespace foveal::cuda {
 /// Why the tensor's rows cannot be moved 16 bytes at a time, or `fp8_bytes` if it is FP8.
 [[nodiscard]] Refusal why_unaligned(const char* name, const TensorDesc& tensor, int fp8_bytes = 8);
 
+/// Of the kernels that use tensor cores.
+inline constexpr int kMaxHeadDim = 256;
+
+[[nodiscard]] Refusal why_not_head_dims(const AttentionProblem& problem);
+/// The same, and their types.
+[[nodiscard]] Refusal why_not_tuned(const AttentionProblem& problem);
+
 /// Without an address, which a plan does not know.
 [[nodiscard]] TensorView view_of(const TensorDesc& tensor);
 

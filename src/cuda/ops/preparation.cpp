@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/ops/cache_support.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
 
@@ -33,7 +34,8 @@ Program program_of(const PrepareConfig& config, int sm) {
                  ", .value_dim = ", config.value_dim, ", .with_keys = ", config.with_keys,
                  ", .values = ValueWork(", static_cast<int>(config.values),
                  "), .ragged = ", config.ragged, ", .with_seen = ", config.with_seen,
-                 ", .staged = ", config.staged, "};\n", entry("summarize"), entry("encode")),
+                 ", .staged = ", config.staged, ", .cache = ", spelling_of(config.cache), "};\n",
+                 entry("summarize"), entry("encode")),
           concat("sm_", sm)};
 }
 
@@ -76,19 +78,21 @@ Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& c
 }
 
 QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, const Findings& findings,
-                                      LaunchQueue& queue) const {
+                                      LaunchQueue& queue, const StoredCache& cache) const {
   void* workspace = buffers.workspace;
   const QuantizedOperands results{
       {key_codes_.in(workspace), key_scales_.in(workspace), key_means_.in(workspace)},
       {value_codes_.in(workspace), value_channels_.in(workspace)},
       reaches_.in(workspace)};
-  launch_into(results, buffers, findings, queue);
+  launch_into(results, buffers, findings, queue, cache);
   return results;
 }
 
 void Preparation::launch_into(const QuantizedOperands& results, const AttentionBuffers& buffers,
-                              const Findings& findings, LaunchQueue& queue) const {
+                              const Findings& findings, LaunchQueue& queue,
+                              const StoredCache& cache) const {
   PrepareParams params = params_;
+  params.cache = cache;
   params.key = at_address(params.key, buffers.key);
   params.value = at_address(params.value, buffers.value);
   params.table = findings.table;

@@ -24,10 +24,11 @@ class Preparation {
 
   /// The device's context must be current.
   [[nodiscard]] QuantizedOperands launch(const AttentionBuffers& buffers, const Findings& findings,
-                                         LaunchQueue& queue) const;
+                                         LaunchQueue& queue, const StoredCache& cache = {}) const;
   /// The same for a staged result, which lies in the caller's memory.
   void launch_into(const QuantizedOperands& results, const AttentionBuffers& buffers,
-                   const Findings& findings, LaunchQueue& queue) const;
+                   const Findings& findings, LaunchQueue& queue,
+                   const StoredCache& cache = {}) const;
 
  private:
   Function summarize_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
 #include "cuda/ops/launch_support.hpp"
@@ -22,6 +23,11 @@ bool needs_summary(const AttentionProblem& problem) {
   return mask && (mask->dtype != DType::boolean || has_mask_rows(problem));
 }
 
+/// Only the scout can load from a cache, and it follows the list.
+bool is_listed(const AttentionProblem& problem) {
+  return sequences_of(problem).ragged() || needs_cache_loader(problem);
+}
+
 SeenConfig seen_config_of(const AttentionProblem& problem) {
   const auto reading = [](const std::optional<TensorDesc>& tensor) {
     if (!tensor) return Reading::never;
@@ -32,8 +38,8 @@ SeenConfig seen_config_of(const AttentionProblem& problem) {
     return tensor ? tensor->dtype : DType::boolean;
   };
   const auto& extras = problem.extras;
-  return {sequences_of(problem).ragged(), reading(extras.mask), reading(extras.bias),
-          type(extras.mask), type(extras.bias)};
+  return {is_listed(problem), reading(extras.mask), reading(extras.bias), type(extras.mask),
+          type(extras.bias)};
 }
 
 }  // namespace
@@ -41,18 +47,21 @@ SeenConfig seen_config_of(const AttentionProblem& problem) {
 SequenceBounds SequenceBounds::of(const AttentionProblem& problem, int block_queries) {
   const Sequences sequences = sequences_of(problem);
   const Sequence whole = whole_sequence(problem);
-  const int keys = sequences.ragged() ? sequences.keys : whole.mask.keys;
+  const bool ragged = is_listed(problem);
+  const int keys = ragged ? sequences.keys : whole.mask.keys;
   const auto splits = [&](int run_keys) {
-    return sequences.ragged() ? sequences.packed() || problem.window_left
-                              : whole.first_key % run_keys != 0;
+    return ragged ? sequences.key_offsets.present || sequences.key_starts.present ||
+                        problem.window_left
+                  : whole.first_key % run_keys != 0;
   };
+  const bool in_tiles = problem.staged.key || problem.staged.value || problem.extras.page_table;
   const bool needs_grid = (problem.dropout > 0 && splits(DropoutGenerator::kRunKeys)) ||
-                          ((problem.staged.key || problem.staged.value) && splits(kTileKeys));
+                          (in_tiles && splits(kTileKeys));
   SequenceBounds bounds{
-      .ragged = sequences.ragged(),
+      .ragged = ragged,
       .with_seen = (problem.extras.mask || problem.extras.bias || needs_grid) && keys > 0,
-      .entries = sequences.count + (sequences.packed() ? 2 : 0),
-      .end_key = sequences.ragged() ? keys : whole.first_key + keys};
+      .entries = sequences.entries(),
+      .end_key = ragged ? keys : whole.first_key + keys};
   auto& [blocks, tiles, spans] = bounds.most;
   const TiledSequence alike = TiledSequence::of(whole, 0, {block_queries, bounds.with_seen});
   blocks = sequences.count * alike.sizes[kBlocks];
@@ -61,13 +70,16 @@ SequenceBounds SequenceBounds::of(const AttentionProblem& problem, int block_que
   if (!bounds.ragged) return bounds;
 
   // Each sequence may end in a short block, tile and span, and on the grid begin with a short tile.
-  const int64_t with_keys = std::min<int64_t>(sequences.count, keys * problem.key.batch());
+  const bool share_keys = sequences.key_offsets.present;
+  const int64_t with_keys =
+      std::min<int64_t>(sequences.count, keys * (share_keys ? 1 : sequences.count));
   tiles = sequences.count * ceil_div(keys, kTileKeys);
   if (sequences.packed()) {
     blocks =
         sequences.queries / block_queries + std::min<int64_t>(bounds.entries, sequences.queries);
-    tiles = std::min(tiles, keys / kTileKeys + with_keys * (bounds.with_seen ? 2 : 1));
   }
+  if (share_keys)
+    tiles = std::min(tiles, keys / kTileKeys + with_keys * (bounds.with_seen ? 2 : 1));
   spans =
       std::min(with_keys * kMaxSpans, (tiles + with_keys * (kMinSpanTiles - 1)) / kMinSpanTiles);
   return bounds;

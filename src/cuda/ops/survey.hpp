@@ -14,8 +14,8 @@ namespace foveal::cuda {
 struct SequenceBounds {
   bool ragged;
   /// Whether a mask or a bias may hide keys, so that SeenKeys must be found. Tiles then lie on the
-  /// tensor's grid, which is also asked for where they would split the runs of dropout, or the
-  /// tiles of a staged operand.
+  /// tensor's grid, which is also asked for where they would split the runs of dropout, the
+  /// tiles of a staged operand, or pages.
   bool with_seen;
   int64_t entries;                   ///< Of the table.
   int end_key;                       ///< No sequence reaches past it.

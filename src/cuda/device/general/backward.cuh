@@ -144,7 +144,7 @@ class Backward {
   }
 
   FOVEAL_DEVICE Row row_at(int query) const {
-    Row row{.scores = ScoreRow::of(call_, batch_, head_, key_head_, query), .correction = 1};
+    Row row{.scores = score_row(call_, batch_, head_, key_head_, query), .correction = 1};
     if (row.scores.reach.sequence < 0) return row;
     const i64 index = (batch_ * call_.heads + head_) * call_.sequences.queries + query;
     row.lse = call_.lse[index];

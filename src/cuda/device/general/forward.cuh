@@ -43,27 +43,47 @@ class Forward {
     shared_.rows.start(params_.sequences.keys,
                        [&](int i) { return first_state(first_query_ + i); });
     Patch output[Config.value_tiles] = {};
-    for (int first_key = shared_.rows.key_begin; first_key < shared_.rows.key_end;
-         first_key += kTile) {
-      multiply_tokens({params_.query, Config.input, batch_, head_, first_query_,
-                       params_.sequences.queries, params_.dim, early_scale(params_.terms)},
-                      keys_of(params_.key, first_key, params_.dim), shared_.scratch,
-                      shared_.weights);
-      if (!weigh(first_key)) continue;
-      FOVEAL_UNROLL
-      for (int i = 0; i < Config.value_tiles; ++i) accumulate(first_key, i * kTile, output[i]);
+    for (int row = 0; row < (Config.cached ? kTile : 1); ++row) {
+      if (Config.cached && !turn_to_sequence_of(row)) continue;
+      for (int first_key = shared_.rows.key_begin; first_key < shared_.rows.key_end;
+           first_key += kTile) {
+        multiply_tokens({params_.query, Config.input, batch_, head_, first_query_,
+                         params_.sequences.queries, params_.dim, early_scale(params_.terms)},
+                        keys_of(params_.key, params_.cache.keys, first_key, params_.dim),
+                        shared_.scratch, shared_.weights);
+        if (!weigh(first_key)) continue;
+        FOVEAL_UNROLL
+        for (int i = 0; i < Config.value_tiles; ++i) accumulate(first_key, i * kTile, output[i]);
+      }
     }
     finish_rows();
     FOVEAL_UNROLL
     for (int i = 0; i < Config.value_tiles; ++i) store_output(i * kTile, output[i]);
   }
 
-  FOVEAL_DEVICE Tokens keys_of(const ElementView& tensor, int first_key, int channels) const {
-    return {tensor, Config.input, batch_, key_head_, first_key, shared_.rows.key_end, channels};
+  /// In a cache each sequence has keys of its own, so those of a tile's rows take turns.
+  FOVEAL_DEVICE bool turn_to_sequence_of(int row) {
+    const auto sequence_of = [&](int i) { return shared_.rows.at[i].scores.reach.sequence; };
+    sequence_ = sequence_of(row);
+    bool first = sequence_ >= 0;
+    for (int i = row - 1; first && i >= 0; --i) first = sequence_of(i) != sequence_;
+    return first;
+  }
+
+  FOVEAL_DEVICE auto keys_of(const ElementView& tensor, const StoredTokens& stored, int first_key,
+                             int channels) const {
+    const int end = shared_.rows.key_end;
+    if constexpr (Config.cached) {
+      const KeyPlaces& places = params_.cache.places;
+      return CachedTokens{places, stored,  places.row_of(sequence_, batch_), key_head_, first_key,
+                          end,    channels};
+    } else {
+      return Tokens{tensor, Config.input, batch_, key_head_, first_key, end, channels};
+    }
   }
 
   FOVEAL_DEVICE Row first_state(int query) const {
-    const ScoreRow scores = ScoreRow::of(params_, batch_, head_, key_head_, query);
+    const ScoreRow scores = score_row(params_, batch_, head_, key_head_, query);
     const float sink = scores.entry(params_.terms.sinks, head_, -infinity());
     const float top = fmaxf(-kFloatMax, sink);  // Finite, so that a hidden score weighs 0, not NaN.
     return {scores, top, expf(sink - top)};
@@ -82,7 +102,7 @@ class Forward {
     for (int key = threadIdx.x % 4; key < kTile; key += 4) {
       float& cell = shared_.weights[key][index];
       const Score score = score_of(params_.terms, row.scores, place_of(key), cell);
-      if (!score.seen) continue;
+      if (!score.seen || (Config.cached && row.scores.reach.sequence != sequence_)) continue;
       cell = score.value;
       seen |= u64(1) << key;
       top = fmaxf(top, score.value);
@@ -116,7 +136,8 @@ class Forward {
 
   FOVEAL_DEVICE void accumulate(int first_key, int first_channel, Patch& output) {
     Patch sums = {};
-    multiply_weights(sums, shared_.weights, keys_of(params_.value, first_key, params_.value_dim),
+    multiply_weights(sums, shared_.weights,
+                     keys_of(params_.value, params_.cache.values, first_key, params_.value_dim),
                      first_channel, shared_.scratch);
     FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -156,6 +177,7 @@ class Forward {
   Shared& shared_;
   i64 batch_, head_, key_head_;
   int first_query_;
+  i64 sequence_ = 0;  ///< Whose turn it is.
 };
 
 }  // namespace foveal::cuda::general

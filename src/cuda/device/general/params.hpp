@@ -4,6 +4,7 @@
 #include "common/dropout.hpp"
 #include "common/score_terms.hpp"
 #include "common/sequences.hpp"
+#include "common/stored_tokens.hpp"
 
 namespace foveal::cuda {
 
@@ -15,6 +16,7 @@ inline constexpr int kGeneralWarps = kGeneralThreads / 32;
 struct GeneralConfig {
   DType input;
   int value_tiles;  ///< V's head dim over kGeneralTile, rounded up.
+  bool cached = false;
 };
 
 struct GeneralParams {
@@ -29,6 +31,7 @@ struct GeneralParams {
   i64 query_blocks;  ///< Of one head.
   i64 blocks;
   float* peaks;  ///< May be null.
+  StoredCache cache;
 };
 
 struct GeneralBackwardConfig {

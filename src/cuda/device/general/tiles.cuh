@@ -84,6 +84,28 @@ struct Tokens {
   }
 };
 
+/// The same of K or V in a cache, for reading.
+struct CachedTokens {
+  const KeyPlaces& places;
+  const StoredTokens& stored;
+  int row;
+  i64 head;
+  int first, end;
+  int channels;
+
+  template <int Channels, class Keep>
+  FOVEAL_DEVICE void read(int first_channel, Keep keep) const {
+    const int channel = threadIdx.x % Channels;
+#pragma unroll 1
+    for (int token = threadIdx.x / Channels; token < kTile; token += kGeneralThreads / Channels) {
+      const bool inside = first + token < end && first_channel + channel < channels;
+      keep(
+          token, channel,
+          inside ? stored.number(places.at(row, first + token), head, first_channel + channel) : 0);
+    }
+  }
+};
+
 /// sums += left' · right over `Steps` lines. With `SkipHidden`, a hidden weight hides even a NaN.
 template <int Steps, bool SkipHidden = false>
 FOVEAL_DEVICE void multiply(Patch& sums, const Line* left, const Line* right) {
@@ -102,7 +124,8 @@ FOVEAL_DEVICE void multiply(Patch& sums, const Line* left, const Line* right) {
 
 /// products[key][query] = query · key, or products[query][key] if `by_query`. `products` may be
 /// `scratch`. Ends with a barrier.
-FOVEAL_DEVICE void multiply_tokens(const Tokens& queries, const Tokens& keys, Line* scratch,
+template <class Keys>
+FOVEAL_DEVICE void multiply_tokens(const Tokens& queries, const Keys& keys, Line* scratch,
                                    Line* products, bool by_query = false) {
   constexpr int kSteps = kTile / 2;  // Channels between two barriers.
   Line* query_lines = by_query ? scratch + kSteps : scratch;
@@ -111,7 +134,8 @@ FOVEAL_DEVICE void multiply_tokens(const Tokens& queries, const Tokens& keys, Li
   for (int first = 0; first < queries.channels; first += kSteps) {
     queries.read<kSteps>(first,
                          [&](int query, int channel, float x) { query_lines[channel][query] = x; });
-    keys.read<kSteps>(first, [&](int key, int channel, float x) { key_lines[channel][key] = x; });
+    keys.template read<kSteps>(first,
+                               [&](int key, int channel, float x) { key_lines[channel][key] = x; });
     __syncthreads();
     Patch part = {};  // Apart from the rest, so that long rows round less.
     multiply<kSteps>(part, scratch, scratch + kSteps);
@@ -124,10 +148,11 @@ FOVEAL_DEVICE void multiply_tokens(const Tokens& queries, const Tokens& keys, Li
 
 /// sums[row][channel] += weights[token][row] * tokens[token][channel], for a tile of channels.
 /// `scratch` is in use until the caller's next barrier.
-FOVEAL_DEVICE void multiply_weights(Patch& sums, const Line* weights, const Tokens& tokens,
+template <class Source>
+FOVEAL_DEVICE void multiply_weights(Patch& sums, const Line* weights, const Source& tokens,
                                     int first_channel, Line* scratch) {
   bool finite = true;
-  tokens.read<kTile>(first_channel, [&](int token, int channel, float x) {
+  tokens.template read<kTile>(first_channel, [&](int token, int channel, float x) {
     scratch[token][channel] = x;
     finite &= is_finite(x);
   });

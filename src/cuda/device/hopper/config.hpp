@@ -1,6 +1,7 @@
 // What is compiled into a Hopper forward kernel, and the sizes on which host and device must agree.
 #pragma once
 
+#include "cuda/device/cache/config.hpp"
 #include "cuda/device/operands.hpp"
 
 namespace foveal::cuda {
@@ -44,6 +45,8 @@ struct ForwardConfig {
   bool peaks = false;
   bool whole_heads = false;  ///< If ragged: whether a ticket is for a head, and not a block.
 
+  CacheConfig cache;  ///< Comes with `ragged`.
+
   /// Whether each comes quantised.
   bool staged_query = false, staged_keys = false, staged_values = false;
 
@@ -66,6 +69,34 @@ struct ForwardConfig {
     return mask.present() || bias.present() || alibi || softcap;
   }
   [[nodiscard]] FOVEAL_INLINE constexpr bool scaled_inputs() const { return bytes_of(input) == 1; }
+  /// Whether FP8 inputs are copied to float16 beforehand, for a product in 16 bits.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool widens() const {
+    return scaled_inputs() && !cache.present;
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool loads_cache() const {
+    return cache.present && (!int8_scores || !fp8_values);
+  }
+  /// Whether a cache's codes are turned into 16 bits on their way to shared memory.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool dequantizes_keys() const {
+    return !int8_scores && !cache.keys.is_wide();
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool dequantizes_values() const {
+    return !fp8_values && !cache.values.is_wide();
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool dequantizes() const {
+    return dequantizes_keys() || dequantizes_values();
+  }
+  /// Whether the consumers can spare registers for that.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool roomy_producer() const {
+    return dequantizes() && tile_dim() <= 128 && !with_terms();
+  }
+  /// Whether Q or K may have a scale for each head.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool scaled_scores() const {
+    return scaled_inputs() || !cache.keys.is_wide();
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr bool scaled_values() const {
+    return scaled_inputs() || !cache.values.is_wide();
+  }
   [[nodiscard]] FOVEAL_INLINE constexpr DType element() const { return wide_type(input); }
 
   [[nodiscard]] FOVEAL_INLINE constexpr int consumer_threads() const {

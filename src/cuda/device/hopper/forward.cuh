@@ -5,6 +5,7 @@
 // step, so that one's softmax overlaps the others' products.
 #pragma once
 
+#include "cuda/device/hopper/cache_loader.cuh"
 #include "cuda/device/hopper/dropout.cuh"
 #include "cuda/device/hopper/fixed_route.cuh"
 #include "cuda/device/hopper/fp8_values.cuh"
@@ -27,6 +28,7 @@ class HopperForward {
       shared.rings.keys.initialize();
       shared.rings.values.initialize();
       shared.route.initialize();
+      shared.cache.initialize();
     }
     ptx::fence_async_proxy();
     __syncthreads();
@@ -34,8 +36,13 @@ class HopperForward {
     const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
     if (warpgroup == Config.consumers) {
       ptx::shrink_registers<kProducerRegisters>();
-      if (uniform(threadIdx.x % kWarpgroupThreads / 32) == 0)
-        Route::produce(params, shared.route, shared.rings, Loader{params, shared});
+      CacheLoader<Config> cache(params, shared.cache);
+      if (uniform(threadIdx.x % kWarpgroupThreads / 32) == 0) {
+        Route::produce(params, shared.route, shared.rings, Loader{params, shared, cache});
+        if (lane_index() == 0) cache.finish();
+      } else if constexpr (Config.loads_cache()) {
+        cache.serve();
+      }
     } else {
       ptx::grow_registers<kConsumerRegisters>();
       consume(params, shared, warpgroup);
@@ -49,7 +56,10 @@ class HopperForward {
 
   /// For one thread of each warpgroup, of the multiprocessor's 65,536.
   static constexpr int kRegisters = 65536 / Config.threads() / 8 * 8 * (Config.consumers + 1);
-  static constexpr int kProducerRegisters = Config.consumers == 3 ? 32 : Config.scouted() ? 40 : 24;
+  static constexpr int kProducerRegisters = Config.consumers == 3     ? 32
+                                            : Config.roomy_producer() ? 120
+                                            : Config.scouted()        ? 40
+                                                                      : 24;
   static constexpr int kConsumerRegisters = (kRegisters - kProducerRegisters) / Config.consumers;
 
   struct Shared {
@@ -59,20 +69,30 @@ class HopperForward {
     typename Shelf<Config>::Shared shelf;
     Rings<Config> rings;
     typename Route::Shared route;
+    typename CacheLoader<Config>::Shared cache;
   };
 
   /// Each load completes a phase of `barrier`.
   struct Loader {
     const ForwardParams& params;
     Shared& shared;
+    CacheLoader<Config>& cache;
 
     FOVEAL_DEVICE void load_keys(const Job<Config>& job, int tile, int stage, u32 barrier) const {
-      ptx::barrier_expect(barrier, ScoreProduct::kLoadBytes);
-      ScoreProduct::load_keys(shared.qk, stage, params, job, tile, barrier);
+      if constexpr (Config.cache.present && !Config.int8_scores) {
+        cache.give({shared.qk.keys[stage], barrier, job, tile, /*of_values=*/false});
+      } else {
+        ptx::barrier_expect(barrier, ScoreProduct::kLoadBytes);
+        ScoreProduct::load_keys(shared.qk, stage, params, job, tile, barrier);
+      }
     }
     FOVEAL_DEVICE void load_values(const Job<Config>& job, int tile, int stage, u32 barrier) const {
-      ptx::barrier_expect(barrier, Config.value_stage_bytes());
-      ValueProduct::load_values(shared.pv, stage, params, job, tile, barrier);
+      if constexpr (Config.cache.present && !Config.fp8_values) {
+        cache.give({shared.pv.values[stage], barrier, job, tile, /*of_values=*/true});
+      } else {
+        ptx::barrier_expect(barrier, Config.value_stage_bytes());
+        ValueProduct::load_values(shared.pv, stage, params, job, tile, barrier);
+      }
     }
     FOVEAL_DEVICE void keep_values(int stage, const KeyBits& keys) const {
       if constexpr (!Config.fp8_values)

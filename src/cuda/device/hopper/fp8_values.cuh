@@ -119,8 +119,8 @@ class Fp8Values {
       u32& word = weights.words[group / 2 * 2 + row];
       const u32 lost = word & ~__byte_perm(kept, KeyBits::kAll, group % 2 == 0 ? 0x4420 : 0x2044);
       word ^= lost;
-      dropped[row] = ptx::add_pair<DType::float16>(dropped[row],
-                                                   ptx::unpack_e4m3(u16(lost >> group % 2 * 16)));
+      dropped[row] = ptx::add_pair<DType::float16>(
+          dropped[row], ptx::unpack_float8<DType::float8_e4m3fn>(u16(lost >> group % 2 * 16)));
     });
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {

@@ -30,13 +30,13 @@ class RowOutput {
       blind_[row] = band_of<Config>(rows.job).is_blind(rows.query(row)) ||
                     (Config.with_seen && results.log2_sums[row] == -infinity());
       lses_[row] = blind_[row] ? -infinity() : shifts[row] + results.log2_sums[row] * kLn2;
-      if constexpr (Config.scaled_inputs())
+      if constexpr (Config.scaled_values())
         factors[row] = rows.of_key_head(params, params.terms.value_scale);
       if constexpr (Config.dropout) factors[row] *= params.dropout.gain;
       if constexpr (Config.sinks)
         factors[row] *= add_sink(lses_[row], rows.of_head(params, params.terms.sinks, -infinity()));
     }
-    if constexpr (Config.scaled_inputs() || Config.sinks || Config.dropout)
+    if constexpr (Config.scaled_values() || Config.sinks || Config.dropout)
       scale_rows<results.kCount>(results.outputs, factors);
     packed_.pack(results.outputs);
   }

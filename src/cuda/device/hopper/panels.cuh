@@ -24,13 +24,14 @@ FOVEAL_DEVICE TokenPlace place_of(const ForwardParams& params, const Job& job, i
   return {head / params.key_heads, head % params.key_heads, job.first_key() + tile * kTileKeys};
 }
 
-/// Tokens and channels past the tensor's end arrive as zeros.
+/// Fills the map's box from `row` of the tile on. Tokens and channels past the tensor's end arrive
+/// as zeros.
 template <int Tokens, int Bytes>
 FOVEAL_DEVICE void copy_panels(u8 (&tile)[Bytes], const TensorMap& map, TokenPlace first,
-                               u32 barrier) {
+                               u32 barrier, int row = 0) {
   FOVEAL_UNROLL
   for (int panel = 0; panel < Bytes / Tokens / kPanelRowBytes; ++panel) {
-    ptx::copy_box(ptx::shared_address(tile + panel * Tokens * kPanelRowBytes), &map,
+    ptx::copy_box(ptx::shared_address(tile + (panel * Tokens + row) * kPanelRowBytes), &map,
                   panel * kPanelRowBytes / 2, first.token, first.head, first.batch, barrier);
   }
 }

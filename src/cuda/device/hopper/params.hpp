@@ -64,6 +64,7 @@ struct ForwardParams {
   MaskSummary summary;  ///< May have no data.
 
   float* peaks;  ///< As the log-sum-exp.
+  StoredCache cache;
 };
 
 }  // namespace foveal::cuda

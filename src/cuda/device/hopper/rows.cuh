@@ -57,9 +57,11 @@ struct Rows {
   }
 
   FOVEAL_DEVICE ScoreScale scale(const ForwardParams& params) const {
-    if constexpr (!Config.scaled_inputs()) return params.scale;
-    return ScoreScale::of(params.scale.whole * of_head(params, params.terms.query_scale, 1) *
-                          of_key_head(params, params.terms.key_scale));
+    if constexpr (!Config.scaled_scores()) return params.scale;
+    const auto own =
+        ScoreScale::of(params.scale.whole * of_head(params, params.terms.query_scale, 1) *
+                       of_key_head(params, params.terms.key_scale));
+    return Config.input == DType::bfloat16 && !Config.int8_scores ? own.with_room() : own;
   }
 };
 

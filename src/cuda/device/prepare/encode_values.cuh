@@ -127,8 +127,10 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
         const int i = 4 * word;
         chunk[word] = real_bytes[word] &
                       ptx::pack_e4m3(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
-        sums = ptx::add_pair<DType::float16>(sums, ptx::unpack_e4m3(u16(chunk[word])));
-        sums = ptx::add_pair<DType::float16>(sums, ptx::unpack_e4m3(u16(chunk[word] >> 16)));
+        sums = ptx::add_pair<DType::float16>(
+            sums, ptx::unpack_float8<DType::float8_e4m3fn>(u16(chunk[word])));
+        sums = ptx::add_pair<DType::float16>(
+            sums, ptx::unpack_float8<DType::float8_e4m3fn>(u16(chunk[word] >> 16)));
       }
       code_sums[c] +=
           ptx::unpack_pair<DType::float16>(sums, 0) + ptx::unpack_pair<DType::float16>(sums, 1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/sequence_table.hpp"
+#include "cuda/device/cache/config.hpp"
 #include "cuda/device/operands.hpp"
 
 namespace foveal::cuda {
@@ -21,6 +22,7 @@ struct PrepareConfig {
   bool ragged;
   bool with_seen;       ///< Whether to leave out the keys that SeenKeys lacks.
   bool staged = false;  ///< Whether the result is the caller's, and so must be written in full.
+  CacheConfig cache;
 
   [[nodiscard]] FOVEAL_INLINE constexpr int tile_dim() const {
     return tile_dim_of(key_dim, value_dim);
@@ -58,6 +60,7 @@ struct PrepareParams {
   HeadReach* reaches;         ///< [head]
   QuantizedKeys quantized_keys;
   QuantizedValues quantized_values;
+  StoredCache cache;
 };
 
 /// For the kernel that quantises Q beforehand.

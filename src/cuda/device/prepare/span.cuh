@@ -1,6 +1,7 @@
 // A preparation block's share of the work.
 #pragma once
 
+#include "cuda/device/cache/codes.cuh"
 #include "cuda/device/find_sequence.cuh"
 #include "cuda/device/prepare/params.hpp"
 #include "cuda/device/ptx/sync.cuh"
@@ -27,6 +28,7 @@ struct Span {
   int first_tile, end_tile;
   const u8* tokens;
   i64 token_stride_bytes;
+  int cache_row, cache_head, first_key;  ///< In place of those two, for a cache.
 
   /// Neighbouring blocks take neighbouring heads, which most callers store side by side.
   FOVEAL_DEVICE Span(const PrepareParams& all, u32 block) : params(all) {
@@ -56,6 +58,26 @@ struct Span {
     token_stride_bytes = tensor.token_stride_bytes;
     tokens = tensor.head_start(sequence.batch * heads.value() + own_head) +
              sequence.first_key * token_stride_bytes;
+    if constexpr (Config.cache.present) {
+      cache_row = count == 0 ? 0 : places().row_of(sequence.index, sequence.batch);
+      cache_head = own_head;
+      first_key = sequence.first_key;
+    }
+  }
+
+  FOVEAL_DEVICE KeyPlaces places() const { return known_places<Config.cache>(params.cache.places); }
+
+  template <StoredFormat Format, int Dim>
+  FOVEAL_DEVICE Token cached_token(const StoredTokens& stored, int key, int first_channel) const {
+    constexpr int kRun = 8;
+    StoredChannels<Format, Dim, kRun> channels;
+    channels.fetch(stored, places().at(cache_row, first_key + key), cache_head,
+                   first_channel / kRun * kRun);
+    const auto pairs = channels.template numbers<wide_type(Config.input)>(0).pairs;
+    if constexpr (kChannels == kRun)
+      return {pairs};
+    else
+      return first_channel % kRun == 0 ? Token{{pairs[0], pairs[1]}} : Token{{pairs[2], pairs[3]}};
   }
 
   /// The host launches as many blocks as ragged sequences could need.
@@ -66,9 +88,16 @@ struct Span {
     const int dim = of_values ? Config.value_dim : Config.key_dim;
     if (smaller(Config.key_dim, Config.value_dim) < Config.tile_dim() && first_channel >= dim)
       return {};
-    return load_channels<Config.input, kChannels>(
-        tokens + min(tile * kTileKeys + key, keys - 1) * token_stride_bytes +
-        bytes_of(Config.input) * first_channel);
+    const int index = min(tile * kTileKeys + key, keys - 1);
+    if constexpr (Config.cache.present) {
+      return of_values ? cached_token<Config.cache.values, Config.value_dim>(params.cache.values,
+                                                                             index, first_channel)
+                       : cached_token<Config.cache.keys, Config.key_dim>(params.cache.keys, index,
+                                                                         first_channel);
+    } else {
+      return load_channels<Config.input, kChannels>(tokens + index * token_stride_bytes +
+                                                    bytes_of(Config.input) * first_channel);
+    }
   }
 
   /// No result depends on the codes of such a tile.

@@ -10,20 +10,46 @@ FOVEAL_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Starts 16 bytes on their way, of which those after the first `bytes` are zeros and are not read.
+/// Starts `Size` bytes on their way, of which those after the first `bytes` are zeros and are not
+/// read. `Size` is 4, 8 or 16.
+template <int Size = 16>
 FOVEAL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(bytes)
-               : "memory");
+  if constexpr (Size == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+                 "n"(Size), "r"(bytes)
+                 : "memory");
+  }
 }
 
 /// Waits for this thread's chunks.
 FOVEAL_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Makes a batch of this thread's chunks since the last one, even if there are none.
+FOVEAL_DEVICE void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's batches but the latest `Pending`.
+template <int Pending>
+FOVEAL_DEVICE void await_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 /// Four matrices of 8 by 8 16-bit numbers, as fragments. Lane 8m + r names row r of matrix m.
 FOVEAL_DEVICE Vector<u32, 4> load_matrices(u32 row) {
   Vector<u32, 4> pairs;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+  return pairs;
+}
+
+FOVEAL_DEVICE Vector<u32, 4> load_transposed_matrices(u32 row) {
+  Vector<u32, 4> pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                : "r"(row)
                : "memory");

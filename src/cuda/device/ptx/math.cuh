@@ -110,15 +110,22 @@ FOVEAL_DEVICE u32 transpose_matrix(u32 pair) {
   return pair;
 }
 
-/// Two E4M3 codes as a pair of float16.
-FOVEAL_DEVICE u32 unpack_e4m3(u16 codes) {
+/// Two FP8 codes as a pair of float16.
+template <DType Format>
+FOVEAL_DEVICE u32 unpack_float8(u16 codes) {
+  const u32 high_bytes = __byte_perm(codes, 0, 0x1404);
+  if constexpr (Format == DType::float8_e5m2) return high_bytes;
+#if __CUDA_ARCH__ >= 890
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;
+#else
+  constexpr u32 kSigns = 0x80008000, kTimes256 = 0x5C005C00;  // As in decode_e4m3().
+  const u32 magnitudes = high_bytes & ~kSigns;
+  return multiply_pair<DType::float16>((high_bytes & kSigns) | magnitudes >> 1, kTimes256) |
+         spread_signs(magnitudes + 0x01000100);
+#endif
 }
-
-/// Two E5M2 codes as a pair of float16, whose high bytes they are.
-FOVEAL_DEVICE u32 unpack_e5m2(u16 codes) { return __byte_perm(codes, 0, 0x1404); }
 
 /// Four integers clamped to [0, 255], the first in the low byte. Takes two instructions.
 FOVEAL_DEVICE u32 pack_saturated_bytes(int a, int b, int c, int d) {

@@ -22,6 +22,7 @@ FOVEAL_DEVICE void list_sequences(const ListParams& params) {
   __shared__ Vector<int, 1 + kUnits> weights[kSurveyThreads];  // The keys, then the sizes.
   const Sequences& sequences = params.sequences;
   const int count = params.table.count, own = threadIdx.x;
+  const bool share_keys = sequences.key_offsets.present;
   Pair reached{};
   TiledSequence last{};
   for (int first = 0; first < count; first += kSurveyThreads) {
@@ -29,14 +30,16 @@ FOVEAL_DEVICE void list_sequences(const ListParams& params) {
     int index = first + own;
     Pair begin{}, end{sequences.queries, sequences.keys};
     if (sequences.packed()) {
-      ends[own] = {end_of_entry(sequences.query_offsets, index, count, sequences.queries),
-                   end_of_entry(sequences.key_offsets, index, count, sequences.keys)};
+      ends[own] = {
+          end_of_entry(sequences.query_offsets, index, count, sequences.queries),
+          share_keys ? end_of_entry(sequences.key_offsets, index, count, sequences.keys) : 0};
       __syncthreads();
       for (int other = 0; other < members; ++other) {
         if (other == own) begin = reached;
         reached = {max(reached[0], ends[other][0]), max(reached[1], ends[other][1])};
         if (other == own) end = reached;
       }
+      if (!share_keys) end[1] = sequences.keys;
       --index;
     }
     Sequence sequence{.first_query = begin[0], .mask = {end[0] - begin[0], 0, 0, 0}};

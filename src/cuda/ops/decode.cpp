@@ -1,0 +1,233 @@
+#include "cuda/ops/decode.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/cache_layout.hpp"
+#include "core/decoding.hpp"
+#include "core/environment.hpp"
+#include "core/features.hpp"
+#include "core/workspace.hpp"
+#include "cuda/device/decode/params.hpp"
+#include "cuda/ops/cache_support.hpp"
+#include "cuda/ops/hopper_config.hpp"
+#include "cuda/ops/launch_support.hpp"
+#include "cuda/runtime/device.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kOldestSm = 80;
+/// The driver keeps this much of a multiprocessor's shared memory for each block.
+constexpr int kReservedBytes = 1024;
+constexpr int64_t kMaxTokenStrideBytes = int64_t{1} << 30;
+int knob(const char* name, int value) {
+  const auto text = environment(name);
+  return text ? std::stoi(*text) : value;
+}
+
+struct Layout {
+  DecodeConfig config;
+  int resident_blocks;  ///< Of a multiprocessor.
+  int stretches;
+  int part_rows;
+};
+
+/// What the registers allow: a warp holds Q and the output of its rows.
+int most_resident_blocks(const DecodeConfig& config) {
+  const int held =
+      config.strips * (config.keys().padded_dim() / 4 + config.values().padded_dim() / 4);
+  return held <= 64 && !config.with_terms() ? 3 : 2;
+}
+
+Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
+  const auto& extras = problem.extras;
+  DecodeConfig config{.input = problem.query.dtype,
+                      .output = problem.output.dtype,
+                      .key_dim = static_cast<int>(problem.query.dim()),
+                      .value_dim = static_cast<int>(problem.output.dim()),
+                      .cache = cache_config_of(problem),
+                      .ragged = sequences_of(problem).ragged(),
+                      .mask = extras.mask.has_value(),
+                      .bias = extras.bias.has_value(),
+                      .alibi = extras.alibi_slopes.has_value(),
+                      .softcap = problem.softcap.has_value(),
+                      .sinks = extras.sinks.has_value(),
+                      .scaled = extras.query_scale || extras.key_scale || extras.value_scale};
+  const int64_t rows = rows_per_key_head(problem);
+  const bool narrow = config.keys().padded_dim() + config.values().padded_dim() <= 320;
+  config.strips = rows > kStripRows && narrow ? 2 : 1;
+  config.row_warps = static_cast<int>(std::bit_ceil(static_cast<unsigned>(
+      clamped(ceil_div<int64_t>(rows, config.warp_rows()), 1, kDecodeWarps))));
+  config.slices = knob("K_SLICES", kDecodeWarps);
+
+  // A second stage matters more than a further block, and that more than further stages.
+  constexpr int kMaxStages = 4;
+  int resident = knob("K_RESIDENT", most_resident_blocks(config));
+  const auto fits = [&] {
+    return resident * (config.shared_bytes() + kReservedBytes) <=
+           static_cast<int>(device.shared_memory_bytes) + kReservedBytes;
+  };
+  config.stages = 2;
+  while (resident > 1 && !fits()) --resident;
+  config.stages = knob("K_STAGES", kMaxStages);
+  while (config.stages > 1 && !fits()) --config.stages;
+
+  const int64_t heads = std::max<int64_t>(1, problem.key.heads());
+  return {config, resident,
+          static_cast<int>(
+              std::max<int64_t>(1, knob("K_WAVES", 1) * resident * device.multiprocessors / heads)),
+          clamped(problem.query.tokens() * problem.query.heads() / heads, 1, config.block_rows())};
+}
+
+struct Workspace {
+  WorkspaceLayout layout;
+  WorkspaceLayout::Part<Seam> seams;
+  WorkspaceLayout::Part<float> parts;
+
+  Workspace(const AttentionProblem& problem, const Layout& work)
+      : seams(layout.reserve_for<Seam>(work.stretches)),
+        parts(layout.reserve_for<float>(size_t{2} * work.stretches * problem.key.heads() *
+                                        work.part_rows * (work.config.value_dim + 4))) {}
+};
+
+Program program_of(const Layout& layout, int sm) {
+  const DecodeConfig& config = layout.config;
+  return {
+      concat(std::boolalpha, "#define KD ", knob("K_D", 0), "\n",
+             "#include \"cuda/device/decode/decode.cuh\"\n"
+             "using namespace foveal::cuda;\n"
+             "constexpr DecodeConfig kConfig{.input = ",
+             spelling_of(config.input), ", .output = ", spelling_of(config.output),
+             ", .key_dim = ", config.key_dim, ", .value_dim = ", config.value_dim,
+             ", .cache = ", spelling_of(config.cache), ", .ragged = ", config.ragged,
+             ", .mask = ", config.mask, ", .bias = ", config.bias, ", .alibi = ", config.alibi,
+             ", .softcap = ", config.softcap, ", .sinks = ", config.sinks, ", .scaled = ",
+             config.scaled, ", .strips = ", config.strips, ", .row_warps = ", config.row_warps,
+             ", .slices = ", config.slices, ", .stages = ", config.stages, "};\n",
+             entry_point("decode", "DecodeParams", "decode::Decode<kConfig>::run",
+                         concat("kDecodeThreads, ", layout.resident_blocks)),
+             entry_point("join", "DecodeParams", "decode::join_parts<kConfig>", "kDecodeThreads")),
+      concat("sm_", sm)};
+}
+
+class DecodeLauncher final : public Launcher {
+ public:
+  DecodeLauncher(const AttentionProblem& problem, const Layout& layout, const Program& program)
+      : problem_(problem),
+        workspace_(problem, layout),
+        params_{
+            .alike = whole_sequence(problem),
+            .query = view_of(problem.query),
+            .output = view_of(problem.output),
+            .key_heads = Divisor(static_cast<int>(problem.key.heads())),
+            .group_size = Divisor(static_cast<int>(problem.query.heads() / problem.key.heads())),
+            .stretches = layout.stretches,
+            .part_rows = layout.part_rows},
+        decode_(program, "foveal_decode", problem.query.device.index, kDecodeThreads,
+                layout.config.shared_bytes()),
+        join_(program, "foveal_join", problem.query.device.index, kDecodeThreads) {}
+
+  [[nodiscard]] size_t workspace_bytes() const override { return workspace_.layout.bytes(); }
+
+  void run(const AttentionBuffers& buffers, void* stream) const override {
+    DecodeParams params = params_;
+    params.sequences = sequences_of(problem_, buffers.extras);
+    params.cache = cache_of(problem_, buffers);
+    params.query = at_address(params.query, buffers.query);
+    params.output = at_address(params.output, buffers.output);
+    params.lse = buffers.lse;
+    params.terms = score_terms_of(problem_, buffers.extras);
+    params.seams = workspace_.seams.in(buffers.workspace);
+    params.parts = workspace_.parts.in(buffers.workspace);
+
+    const ContextScope context(problem_.query.device.index);
+    LaunchQueue queue{stream};
+    const unsigned blocks = params.stretches * params.key_heads.value();
+    decode_.launch(blocks, params, queue);
+    if (params.stretches > 1) join_.launch(blocks, params, queue);
+  }
+
+ private:
+  AttentionProblem problem_;
+  Workspace workspace_;
+  DecodeParams params_;  ///< Without addresses.
+  Function decode_, join_;
+};
+
+Refusal why_too_large(const AttentionProblem& problem, const DecodeConfig& config) {
+  const auto& extras = problem.extras;
+  for (const OptionalTensor& tensor : {OptionalTensor(problem.key), OptionalTensor(problem.value),
+                                       extras.key_coefficients, extras.value_coefficients}) {
+    if (tensor && stride_bytes(*tensor, 2) >= kMaxTokenStrideBytes)
+      return refuse("the tokens of k or v are 2^30 bytes apart or more; pass a contiguous copy");
+  }
+  const double rows =
+      static_cast<double>(problem.query.batch() * problem.query.heads() * problem.query.tokens());
+  const double blocks =
+      rows / static_cast<double>(std::max<int64_t>(1, problem.key.heads())) / config.block_rows() +
+      static_cast<double>(sequences_of(problem).entries());
+  const double units = blocks * (3 + static_cast<double>(row_keys(problem)) / config.tile_keys());
+  if (std::max(rows, units) < kMaxLineUnits) return std::nullopt;
+  return refuse("the call has 2^30 rows or tiles of work, or more; split the batch");
+}
+
+}  // namespace
+
+Refusal DecodeKernel::why_not(const AttentionProblem& problem, const DeviceInfo& device) const {
+  if (device.sm < kOldestSm)
+    return refuse("needs sm_", kOldestSm, " or newer, but the device is sm_", device.sm);
+  if (auto reason = why_not_tuned(problem)) return reason;
+  if (auto reason = why_not_decoding(problem)) return reason;
+  if (auto reason = why_unaligned("q", problem.query)) return reason;
+  if (auto reason = why_unaligned("out", problem.output)) return reason;
+  if (auto reason = why_unreadable(problem)) return reason;
+  const Layout layout = layout_of(problem, device);
+  if (static_cast<size_t>(layout.config.shared_bytes()) > device.shared_memory_bytes)
+    return refuse("needs ", layout.config.shared_bytes(), " bytes of shared memory");
+  // Its results depend on the whole call, so it is never run a few heads at a time.
+  if (const size_t bytes = Workspace(problem, layout).layout.bytes();
+      bytes > problem.workspace_limit.value_or(bytes)) {
+    return refuse("needs a workspace_limit of ", bytes, " bytes");
+  }
+  return why_too_large(problem, layout.config);
+}
+
+Refusal DecodeKernel::why_slower(const AttentionProblem& problem,
+                                 const DeviceInfo& /*device*/) const {
+  // The tiled kernels take each query head by itself, 64 queries at a time.
+  constexpr int64_t kFewQueries = 16, kFewRows = 64;
+  const int64_t group = problem.query.heads() / std::max<int64_t>(1, problem.key.heads());
+  return why_too_many_rows(problem, std::max(kFewRows, kFewQueries * group));
+}
+
+std::unique_ptr<Launcher> DecodeKernel::prepare(const AttentionProblem& problem,
+                                                const DeviceInfo& device) const {
+  const Layout layout = layout_of(problem, device);
+  return std::make_unique<DecodeLauncher>(problem, layout, program_of(layout, device.sm));
+}
+
+std::vector<Program> DecodeKernel::sample_programs() {
+  std::vector<Program> programs;
+  const auto add = [&](int sm, int64_t queries, int64_t dim, DType codes, int64_t groups,
+                       bool masked = false) {
+    TensorDesc query = dense_floats({DeviceKind::cuda, 0}, {1, 32, queries, dim});
+    query.dtype = DType::bfloat16;
+    TensorDesc key = query;
+    key.shape[1] = 8;
+    AttentionProblem problem{query, key, key, query};
+    put_in_pages(problem, codes, groups);
+    if (masked) problem.extras.mask = {.dtype = DType::boolean};
+    const DeviceInfo device{.sm = sm, .shared_memory_bytes = sm == kHopperSm ? 232448U : 101376U};
+    programs.push_back(program_of(layout_of(problem, device), sm));
+  };
+  add(kHopperSm, 1, 128, DType::bfloat16, 0);
+  add(kHopperSm, 1, 128, DType::int8, 1);
+  add(kHopperSm, 1, 128, DType::int32, 4);
+  add(kHopperSm, 16, 128, DType::bfloat16, 0, true);
+  add(kHopperSm, 1, 256, DType::float8_e4m3fn, 1);
+  add(86, 4, 128, DType::float8_e4m3fn, 1);
+  return programs;
+}
+
+}  // namespace foveal::cuda
