@@ -14,7 +14,7 @@ import torch
 
 import foveal
 from foveal import _core
-from foveal._cli import contenders, fp8_bench, inputs, layers, main, meters, shapes
+from foveal._cli import cache_demo, contenders, fp8_bench, inputs, layers, main, meters, shapes
 from support.kernels import PRECISIONS
 from support.processes import run_python
 from support.reference import reference
@@ -79,6 +79,18 @@ def test_bench_times_the_quantizers(command, device):
     assert moved_bytes == pytest.approx(3 * 2 * 2 * 256 * 64)
     assert "per_block_int8" in command(*arguments)
     assert "goes only with" in command(*arguments, "--first-call", status=1)
+
+
+@pytest.mark.usefixtures("quick_meters")
+def test_bench_times_decoding(command, device):
+    arguments = ("bench", "--shapes", "2,4/2,1x256,64", "--decode", "--device", device)
+    results = results_by("cache", command(*arguments, "--json"))
+    read = {name: 1e9 * x["terabytes_per_second"] * x["burst_ms"] for name, x in results.items()}
+    tokens = 2 * 2 * 2 * 256
+    assert read["tensors"] == pytest.approx(tokens * 128) == read["pages of 16"]
+    assert read["int4"] == pytest.approx(tokens * (32 + 8))
+    assert results["pages of 16"]["error_percent"] < 0.4 < results["int8"]["error_percent"] < 1.1
+    assert "takes plain shapes" in command(*QUICK_BENCH, "--decode", status=1)
 
 
 @pytest.mark.usefixtures("quick_meters")
@@ -367,6 +379,18 @@ def test_demo_without_a_network_says_so_and_runs_on_generated_inputs(tmp_path):
     assert "No network" in output
     assert "generated inputs" in output
     assert "Perplexity" not in output
+
+
+def test_demo_perplexity_with_8_bit_caches_is_within_1_percent(command, monkeypatch):
+    monkeypatch.setattr(cache_demo, "_CACHES", dict(list(cache_demo._CACHES.items())[:3]))
+    options = ("--model", "gpt2", "--tokens", 256, "--json")
+    if results_by("call", command("demo", *options[:3], 2, "--json"))["sdpa"]["perplexity"] is None:
+        pytest.skip("needs GPT-2 from huggingface.co")
+    results = results_by("cache", command("demo", "--caches", *options))
+    assert [x["bits"] for x in results.values()] == [16, 8.5, 8.5]
+    baseline = results.pop("bfloat16")["perplexity"]
+    for result in results.values():
+        assert baseline != result["perplexity"] == pytest.approx(baseline, rel=0.01)
 
 
 def test_demo_perplexity_is_close_to_sdpas(command, tmp_path):

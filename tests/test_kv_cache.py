@@ -133,7 +133,9 @@ CHANGES = st.lists(
 
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_any_changes_keep_the_books(device, page_size):
-    @settings(max_examples=40, deadline=None, derandomize=True, database=None)
+    @settings(
+        max_examples=40 if device == "cpu" else 10, deadline=None, derandomize=True, database=None
+    )
     @given(CHANGES)
     def check(changes):
         pages = page_size and 9

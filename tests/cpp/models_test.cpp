@@ -13,6 +13,7 @@ namespace {
 
 constexpr Device kGpu{DeviceKind::cuda, 0};
 constexpr int64_t kMaxTunedDim = 256;
+constexpr int64_t kFewQueries = 64;
 
 DeviceInfo h100() {
   return {.device = kGpu,
@@ -221,7 +222,8 @@ TEST_P(ModelTest, RunsOnATunedKernelUnlessItsHeadsAreTooWide) {
             reasons += concat("\n  ", other.kernel, ": ", other.reason);
           }
         }
-        ASSERT_TRUE(chosen.starts_with(expected))
+        const bool decodes = problem.query.tokens() <= kFewQueries && chosen == "mma_decode";
+        ASSERT_TRUE(decodes || chosen.starts_with(expected))
             << chosen << " runs " << name_of(precision) << ", " << name_of(dtype) << ", "
             << layout_name << reasons;
       }

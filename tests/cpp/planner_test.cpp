@@ -40,7 +40,17 @@ TEST(Planner, ShortCallsRunExactAndSayWhy) {
   const AttentionProblem problem = gpu_problem({16, 16, 1024, 128}, Precision::fast);
   EXPECT_EQ(chosen(problem), "hopper_exact");
   EXPECT_PRED_FORMAT2(IsSubstring, "with its quantising",
-                      explain(problem, gpu(90)).others[0].reason);
+                      explain(problem, gpu(90)).others[1].reason);
+}
+
+TEST(Planner, FewQueriesRunTheDecodeKernelFromAmpereOn) {
+  AttentionProblem problem = gpu_problem({4, 8, 4096, 128}, Precision::fast);
+  problem.query.shape[2] = problem.output.shape[2] = 16;
+  for (const int sm : {80, 86, 89, 90, 120}) {
+    DeviceInfo device = gpu(sm);
+    device.shared_memory_bytes = 99 << 10;
+    EXPECT_EQ(choose_kernel(problem, device).name(), "mma_decode") << sm;
+  }
 }
 
 TEST(Planner, FastAvoidsFp8WhereItWasMeasuredToLose) {

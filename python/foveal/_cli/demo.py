@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 from foveal import _yardstick
-from foveal._cli import arguments, layers, meters, output
+from foveal._cli import arguments, cache_demo, layers, meters, output
 from foveal._cli.info import describe_device
 from foveal._cli.kernels import PRECISIONS, why_no_kernels
-from foveal._cli.language_model import MODELS, LanguageModel, OfflineError
+from foveal._cli.language_model import DEFAULT_MODEL, MODELS, LanguageModel, OfflineError
 from foveal._cli.layers import Layer
 from foveal._cli.output import number
 from foveal._options import Precision
@@ -34,14 +37,18 @@ class Result:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_device_arguments(parser)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--model", choices=MODELS, help="default: smollm2")
+    source.add_argument("--model", choices=MODELS, help=f"default: {DEFAULT_MODEL}")
     source.add_argument(
         "--layers", type=Path, metavar="FILE", help="run saved q, k and v in place of a model"
     )
     parser.add_argument(
         "--tokens", type=arguments.positive, default=4096, help="of text to score; default: 4096"
     )
-    parser.add_argument(
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument(
+        "--caches", action="store_true", help="compare the types of KVCache, not the precisions"
+    )
+    task.add_argument(
         "--save-layers",
         type=arguments.output_file,
         metavar="FILE",
@@ -61,6 +68,11 @@ def _choose_device(options: argparse.Namespace) -> str:
     return device
 
 
+def _attend(precision: Precision | None, layer: Layer) -> Tensor:
+    _kernel, run = layer.call(precision)
+    return run()
+
+
 def _run_model(model: LanguageModel) -> tuple[list[Layer], dict[str, float]]:
     """The layers as they were under SDPA, and the perplexity under each call."""
     perplexities = {}
@@ -69,7 +81,7 @@ def _run_model(model: LanguageModel) -> tuple[list[Layer], dict[str, float]]:
         task = progress.add_task("", total=len(_CALLS))
         for name, precision in _CALLS.items():
             progress.update(task, description=f"Perplexity: {name}", refresh=True)
-            perplexities[name], seen = model.run(precision)
+            perplexities[name], seen = model.run(functools.partial(_attend, precision))
             captured = captured or seen
             progress.advance(task)
     return captured, perplexities
@@ -81,7 +93,7 @@ def _gather(options: argparse.Namespace, device: str) -> tuple[str, list[Layer],
         arguments.require("demo", "rich", "safetensors")
         return str(options.layers), layers.load(options.layers, device), {}
     arguments.require("demo", "rich", "safetensors", "transformers")
-    name = MODELS[options.model or "smollm2"]
+    name = MODELS[options.model or DEFAULT_MODEL]
     try:
         model = LanguageModel(name, device, options.tokens)
     except OfflineError as reason:
@@ -144,6 +156,9 @@ def _print_layers(results: Sequence[Result]) -> None:
 
 def run(options: argparse.Namespace) -> None:
     device = _choose_device(options)
+    if options.caches:
+        cache_demo.run(options, device)
+        return
     source, operands, perplexities = _gather(options, device)
     if options.save_layers:
         layers.save(operands, options.save_layers)

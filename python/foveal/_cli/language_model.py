@@ -1,9 +1,10 @@
-"""A pretrained language model whose attention layers run on a chosen precision."""
+"""A pretrained language model whose attention layers run on a chosen call."""
 
 from __future__ import annotations
 
 import importlib.resources
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 from foveal._cli.arguments import CommandError
 from foveal._cli.layers import Layer
 from foveal._cli.output import first_line, note
-from foveal._options import Precision
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M", "gpt2": "openai-community/gpt2"}
+DEFAULT_MODEL = "smollm2"
 WINDOW_TOKENS = 1024
 
 _ATTENTION_NAME = "foveal_demo"
@@ -74,7 +75,7 @@ class LanguageModel:
             model, text = _load(name, tokens, local_files_only=False)
         self._model = model.to(device).eval()
         self._windows = torch.tensor([text], device=device).split(WINDOW_TOKENS, dim=1)
-        self._precision: Precision | None = None
+        self._call: Callable[[Layer], Tensor]
         self._seen: list[Layer] = []
 
     def _attend(
@@ -95,13 +96,12 @@ class LanguageModel:
         scale = q.shape[3] ** -0.5 if scaling is None else scaling
         layer = Layer(name, q.bfloat16(), k.bfloat16(), v.bfloat16(), scale, causal=True)
         self._seen.append(layer)
-        _kernel, run = layer.call(self._precision)
-        return run().to(q.dtype).transpose(1, 2).contiguous(), None
+        return self._call(layer).to(q.dtype).transpose(1, 2).contiguous(), None
 
     @torch.no_grad()
-    def run(self, precision: Precision | None) -> tuple[float, list[Layer]]:
-        """The perplexity on the text, and the layers of its first window. None runs SDPA."""
-        self._precision = precision
+    def run(self, call: Callable[[Layer], Tensor]) -> tuple[float, list[Layer]]:
+        """The perplexity on the text, and the layers of its first window."""
+        self._call = call
         loss, predictions = 0.0, 0
         first_layers: list[Layer] = []
         for window in self._windows:

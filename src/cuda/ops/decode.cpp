@@ -5,7 +5,6 @@
 
 #include "core/cache_layout.hpp"
 #include "core/decoding.hpp"
-#include "core/environment.hpp"
 #include "core/features.hpp"
 #include "core/workspace.hpp"
 #include "cuda/device/decode/params.hpp"
@@ -21,10 +20,6 @@ constexpr int kOldestSm = 80;
 /// The driver keeps this much of a multiprocessor's shared memory for each block.
 constexpr int kReservedBytes = 1024;
 constexpr int64_t kMaxTokenStrideBytes = int64_t{1} << 30;
-int knob(const char* name, int value) {
-  const auto text = environment(name);
-  return text ? std::stoi(*text) : value;
-}
 
 struct Layout {
   DecodeConfig config;
@@ -33,11 +28,15 @@ struct Layout {
   int part_rows;
 };
 
-/// What the registers allow: a warp holds Q and the output of its rows.
-int most_resident_blocks(const DecodeConfig& config) {
-  const int held =
-      config.strips * (config.keys().padded_dim() / 4 + config.values().padded_dim() / 4);
-  return held <= 64 && !config.with_terms() ? 3 : 2;
+/// One block can ask for all that memory delivers, and leaves the fewest parts to join. More of
+/// them hide each other's arithmetic and page look-ups, as far as the registers allow.
+int wanted_blocks(const DecodeConfig& config) {
+  const CacheConfig& cache = config.cache;
+  const int channels = config.keys().padded_dim() + config.values().padded_dim();
+  if (config.block_rows() > kStripRows || config.with_terms()) return 2;
+  if (cache.keys.codes == DType::int32 && cache.values.codes == DType::int32 && channels <= 256)
+    return 3;
+  return cache.keys.is_wide() && cache.values.is_wide() && !cache.paged && channels >= 256 ? 1 : 2;
 }
 
 Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
@@ -48,6 +47,7 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
                       .value_dim = static_cast<int>(problem.output.dim()),
                       .cache = cache_config_of(problem),
                       .ragged = sequences_of(problem).ragged(),
+                      .offsets = extras.query_offsets || extras.key_offsets || extras.key_starts,
                       .mask = extras.mask.has_value(),
                       .bias = extras.bias.has_value(),
                       .alibi = extras.alibi_slopes.has_value(),
@@ -59,52 +59,48 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
   config.strips = rows > kStripRows && narrow ? 2 : 1;
   config.row_warps = static_cast<int>(std::bit_ceil(static_cast<unsigned>(
       clamped(ceil_div<int64_t>(rows, config.warp_rows()), 1, kDecodeWarps))));
-  config.slices = knob("K_SLICES", kDecodeWarps);
 
-  // A second stage matters more than a further block, and that more than further stages.
-  constexpr int kMaxStages = 4;
-  int resident = knob("K_RESIDENT", most_resident_blocks(config));
+  // More bytes on their way than this make memory no faster, and the last tiles later.
+  constexpr int kMultiprocessorBytes = 128 << 10, kMaxStages = 4;
+  int resident = wanted_blocks(config);
   const auto fits = [&] {
     return resident * (config.shared_bytes() + kReservedBytes) <=
            static_cast<int>(device.shared_memory_bytes) + kReservedBytes;
   };
   config.stages = 2;
   while (resident > 1 && !fits()) --resident;
-  config.stages = knob("K_STAGES", kMaxStages);
+  config.stages = clamped(kMultiprocessorBytes / (resident * config.tile_bytes()), 2, kMaxStages);
   while (config.stages > 1 && !fits()) --config.stages;
 
   const int64_t heads = std::max<int64_t>(1, problem.key.heads());
   return {config, resident,
-          static_cast<int>(
-              std::max<int64_t>(1, knob("K_WAVES", 1) * resident * device.multiprocessors / heads)),
+          static_cast<int>(std::max<int64_t>(1, resident * device.multiprocessors / heads)),
           clamped(problem.query.tokens() * problem.query.heads() / heads, 1, config.block_rows())};
 }
 
 struct Workspace {
   WorkspaceLayout layout;
-  WorkspaceLayout::Part<Seam> seams;
   WorkspaceLayout::Part<float> parts;
 
   Workspace(const AttentionProblem& problem, const Layout& work)
-      : seams(layout.reserve_for<Seam>(work.stretches)),
-        parts(layout.reserve_for<float>(size_t{2} * work.stretches * problem.key.heads() *
+      : parts(layout.reserve_for<float>(size_t{2} * work.stretches * problem.key.heads() *
                                         work.part_rows * (work.config.value_dim + 4))) {}
 };
 
 Program program_of(const Layout& layout, int sm) {
   const DecodeConfig& config = layout.config;
   return {
-      concat(std::boolalpha, "#define KD ", knob("K_D", 0), "\n",
+      concat(std::boolalpha,
              "#include \"cuda/device/decode/decode.cuh\"\n"
              "using namespace foveal::cuda;\n"
              "constexpr DecodeConfig kConfig{.input = ",
              spelling_of(config.input), ", .output = ", spelling_of(config.output),
              ", .key_dim = ", config.key_dim, ", .value_dim = ", config.value_dim,
              ", .cache = ", spelling_of(config.cache), ", .ragged = ", config.ragged,
-             ", .mask = ", config.mask, ", .bias = ", config.bias, ", .alibi = ", config.alibi,
-             ", .softcap = ", config.softcap, ", .sinks = ", config.sinks, ", .scaled = ",
-             config.scaled, ", .strips = ", config.strips, ", .row_warps = ", config.row_warps,
-             ", .slices = ", config.slices, ", .stages = ", config.stages, "};\n",
+             ", .offsets = ", config.offsets, ", .mask = ", config.mask, ", .bias = ", config.bias,
+             ", .alibi = ", config.alibi, ", .softcap = ", config.softcap, ", .sinks = ",
+             config.sinks, ", .scaled = ", config.scaled, ", .strips = ", config.strips,
+             ", .row_warps = ", config.row_warps, ", .stages = ", config.stages, "};\n",
              entry_point("decode", "DecodeParams", "decode::Decode<kConfig>::run",
                          concat("kDecodeThreads, ", layout.resident_blocks)),
              entry_point("join", "DecodeParams", "decode::join_parts<kConfig>", "kDecodeThreads")),
@@ -138,7 +134,6 @@ class DecodeLauncher final : public Launcher {
     params.output = at_address(params.output, buffers.output);
     params.lse = buffers.lse;
     params.terms = score_terms_of(problem_, buffers.extras);
-    params.seams = workspace_.seams.in(buffers.workspace);
     params.parts = workspace_.parts.in(buffers.workspace);
 
     const ContextScope context(problem_.query.device.index);
@@ -167,7 +162,7 @@ Refusal why_too_large(const AttentionProblem& problem, const DecodeConfig& confi
   const double blocks =
       rows / static_cast<double>(std::max<int64_t>(1, problem.key.heads())) / config.block_rows() +
       static_cast<double>(sequences_of(problem).entries());
-  const double units = blocks * (3 + static_cast<double>(row_keys(problem)) / config.tile_keys());
+  const double units = blocks * (3 + static_cast<double>(row_keys(problem)) / kDecodeTileKeys);
   if (std::max(rows, units) < kMaxLineUnits) return std::nullopt;
   return refuse("the call has 2^30 rows or tiles of work, or more; split the batch");
 }
@@ -196,9 +191,10 @@ Refusal DecodeKernel::why_not(const AttentionProblem& problem, const DeviceInfo&
 Refusal DecodeKernel::why_slower(const AttentionProblem& problem,
                                  const DeviceInfo& /*device*/) const {
   // The tiled kernels take each query head by itself, 64 queries at a time.
-  constexpr int64_t kFewQueries = 16, kFewRows = 64;
+  constexpr int64_t kFewQueries = 16, kManyKeys = 1024;
+  const int64_t few_rows = typical_mask(problem).keys >= kManyKeys ? 64 : 32;
   const int64_t group = problem.query.heads() / std::max<int64_t>(1, problem.key.heads());
-  return why_too_many_rows(problem, std::max(kFewRows, kFewQueries * group));
+  return why_too_many_rows(problem, std::max(few_rows, kFewQueries * group));
 }
 
 std::unique_ptr<Launcher> DecodeKernel::prepare(const AttentionProblem& problem,

@@ -10,6 +10,8 @@ inline constexpr int kDecodeWarps = 4;
 inline constexpr int kDecodeThreads = 32 * kDecodeWarps;
 /// The keys that a warp copies, or multiplies, at once. They lie in one page.
 inline constexpr int kSliceKeys = KeyPlaces::kLeastPageKeys;
+/// A tile has a slice for each warp.
+inline constexpr int kDecodeTileKeys = kDecodeWarps * kSliceKeys;
 /// The query rows of one product.
 inline constexpr int kStripRows = 8;
 
@@ -41,13 +43,13 @@ struct DecodeConfig {
   int key_dim, value_dim;  ///< Multiples of 8.
   CacheConfig cache;
 
-  bool ragged = false;  ///< Whether the lengths are on the device.
+  bool ragged = false;   ///< Whether the lengths are on the device.
+  bool offsets = false;  ///< Whether the starts of queries or keys are, too.
   bool mask = false, bias = false, alibi = false, softcap = false, sinks = false;
   bool scaled = false;  ///< Whether q, k or v has a scale for each head.
 
   int strips = 1;     ///< Of each warp.
   int row_warps = 1;  ///< The warps that take the same keys, for other rows.
-  int slices = 4;     ///< Of a tile: a multiple of kDecodeWarps.
   int stages = 2;     ///< Tiles in shared memory.
 
   [[nodiscard]] FOVEAL_INLINE constexpr DType element() const { return wide_type(input); }
@@ -62,9 +64,8 @@ struct DecodeConfig {
   }
   [[nodiscard]] FOVEAL_INLINE constexpr int warp_rows() const { return strips * kStripRows; }
   [[nodiscard]] FOVEAL_INLINE constexpr int block_rows() const { return row_warps * warp_rows(); }
-  [[nodiscard]] FOVEAL_INLINE constexpr int tile_keys() const { return slices * kSliceKeys; }
-  [[nodiscard]] FOVEAL_INLINE constexpr int slice_bytes() const {
-    return keys().bytes() + values().bytes();
+  [[nodiscard]] FOVEAL_INLINE constexpr int tile_bytes() const {
+    return kDecodeWarps * (keys().bytes() + values().bytes());
   }
   /// A row of a warp's results: its output, then its Mass.
   [[nodiscard]] FOVEAL_INLINE constexpr int result_floats() const {
@@ -72,8 +73,7 @@ struct DecodeConfig {
   }
   /// The warps' results take the place of the tiles.
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
-    return larger(stages * slices * slice_bytes(),
-                  4 * kDecodeWarps * warp_rows() * result_floats());
+    return larger(stages * tile_bytes(), 4 * kDecodeWarps * warp_rows() * result_floats());
   }
 };
 

@@ -13,12 +13,11 @@ class Decode {
  public:
   static FOVEAL_DEVICE void run(const DecodeParams& params) {
     ptx::take_place_in_queue();
+    if constexpr (Config.cache.paged)
+      prefetch_table(known_places<Config.cache>(params.cache.places));
     const int stretch = int(blockIdx.x) / params.key_heads;
     const int key_head = int(blockIdx.x) % params.key_heads;
-    const bool notes_seam = key_head == 0 && threadIdx.x == 0;
-    if (notes_seam) params.seams[stretch].parts = 0;
     Line<Config>(params, stretch).walk([&](const Segment& segment) {
-      if (notes_seam && segment.seam.first_stretch < stretch) params.seams[stretch] = segment.seam;
       const Decode decode(params, segment, key_head);
       decode.attend();
       decode.join_warps(stretch);
@@ -28,8 +27,6 @@ class Decode {
  private:
   using Rows = WarpRows<Config>;
   static constexpr int kKeyWarps = kDecodeWarps / Config.row_warps;
-  static constexpr int kOwnSlices =
-      Config.slices / kDecodeWarps;  ///< That a warp copies, of a tile.
 
   FOVEAL_DEVICE Decode(const DecodeParams& params, const Segment& segment, int key_head)
       : params_(params),
@@ -45,14 +42,14 @@ class Decode {
     return shared_bytes;
   }
   static FOVEAL_DEVICE typename Rows::Keys keys(int stage, int slice) {
-    return typename Rows::Keys(shared() + (stage * Config.slices + slice) * Config.keys().bytes());
+    return typename Rows::Keys(shared() + (stage * kDecodeWarps + slice) * Config.keys().bytes());
   }
   static FOVEAL_DEVICE typename Rows::Values values(int stage, int slice) {
-    return typename Rows::Values(shared() + Config.stages * Config.slices * Config.keys().bytes() +
-                                 (stage * Config.slices + slice) * Config.values().bytes());
+    return typename Rows::Values(shared() + Config.stages * kDecodeWarps * Config.keys().bytes() +
+                                 (stage * kDecodeWarps + slice) * Config.values().bytes());
   }
 
-  /// With rows for only one warp, each warp multiplies the slices that it copied, at its own pace.
+  /// With rows for only one warp, each warp multiplies the slice that it copied, at its own pace.
   static FOVEAL_DEVICE void meet() {
     if constexpr (Config.row_warps == 1) {
       __syncwarp();
@@ -61,30 +58,27 @@ class Decode {
     }
   }
 
-  struct Pages {
-    i64 entries[kOwnSlices];
-  };
-
-  FOVEAL_DEVICE Pages look_up(int tile_key) const {
-    Pages pages{};
-    FOVEAL_UNROLL
-    for (int i = 0; i < kOwnSlices; ++i) {
-      const int key = tile_key + (warp() + i * kDecodeWarps) * kSliceKeys;
-      if (Config.cache.paged && key < end_key_) pages.entries[i] = places_.entry_of(row_, key);
-    }
-    return pages;
+  /// The grid asks for the table at once, so that it arrives together with the lengths.
+  static FOVEAL_DEVICE void prefetch_table(const KeyPlaces& places) {
+    constexpr int kSectorEntries = 32 / bytes_of(Config.cache.table);
+    const u32 row_sectors = ceil_div<u32>(places.columns, kSectorEntries);
+    const u32 sector = threadIdx.x * gridDim.x + blockIdx.x, row = sector / larger(1U, row_sectors);
+    if (row < places.rows && row_sectors > 0)
+      ptx::prefetch(places.table.at(row, (sector - row * row_sectors) * kSectorEntries, 0, 0));
   }
 
-  FOVEAL_DEVICE void request(int tile_key, int stage, const Pages& pages) const {
-    FOVEAL_UNROLL
-    for (int i = 0; i < kOwnSlices; ++i) {
-      const int slice = warp() + i * kDecodeWarps, key = tile_key + slice * kSliceKeys;
-      if (key >= end_key_) break;
-      const KeyPlace place =
-          Config.cache.paged ? places_.in_page(pages.entries[i], key) : KeyPlace{row_, key};
+  /// The table's entry for the slice of the tile that this warp copies.
+  FOVEAL_DEVICE i64 look_up(int tile_key) const {
+    const int key = tile_key + warp() * kSliceKeys;
+    return Config.cache.paged && key < end_key_ ? places_.entry_of(row_, key) : 0;
+  }
+
+  FOVEAL_DEVICE void request(int tile_key, int stage, i64 entry) const {
+    if (const int key = tile_key + warp() * kSliceKeys; key < end_key_) {
+      const KeyPlace place = Config.cache.paged ? places_.in_page(entry, key) : KeyPlace{row_, key};
       const int begin = segment_.sequence.first_key - key, end = end_key_ - key;
-      keys(stage, slice).request(params_.cache.keys, place, key_head_, begin, end);
-      values(stage, slice).request(params_.cache.values, place, key_head_, begin, end);
+      keys(stage, warp()).request(params_.cache.keys, place, key_head_, begin, end);
+      values(stage, warp()).request(params_.cache.values, place, key_head_, begin, end);
     }
     ptx::close_batch();
   }
@@ -93,26 +87,26 @@ class Decode {
   FOVEAL_DEVICE void attend() const {
 #pragma unroll 1
     for (int stage = 0; stage < Config.stages; ++stage) {
-      const int key = segment_.begin_key + stage * Config.tile_keys();
+      const int key = segment_.begin_key + stage * kDecodeTileKeys;
       request(key, stage, look_up(key));
     }
     const int first_row = warp() % Config.row_warps * Config.warp_rows();
     Rows rows(params_, segment_, key_head_, first_row);
 
 #pragma unroll 1
-    for (int key = segment_.begin_key, stage = 0; key < end_key_; key += Config.tile_keys()) {
-      const int later_key = key + Config.stages * Config.tile_keys();
-      const Pages pages = look_up(later_key);
+    for (int key = segment_.begin_key, stage = 0; key < end_key_; key += kDecodeTileKeys) {
+      const int later_key = key + Config.stages * kDecodeTileKeys;
+      const i64 entry = look_up(later_key);
       ptx::await_batches<Config.stages - 1>();
       meet();
 #pragma unroll 1
-      for (int slice = warp() / Config.row_warps; slice < Config.slices; slice += kKeyWarps) {
+      for (int slice = warp() / Config.row_warps; slice < kDecodeWarps; slice += kKeyWarps) {
         const int first_key = key + slice * kSliceKeys;
         if (first_key >= end_key_ || first_row >= segment_.seam.block.rows) break;
         rows.attend(keys(stage, slice), values(stage, slice), first_key);
       }
       meet();
-      request(later_key, stage, pages);
+      request(later_key, stage, entry);
       stage = stage == Config.stages - 1 ? 0 : stage + 1;
     }
     __syncthreads();

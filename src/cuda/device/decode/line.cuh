@@ -7,6 +7,21 @@
 
 namespace foveal::cuda::decode {
 
+/// A block of the rows that read one K/V head of one sequence. Rows are numbered by query and then
+/// by head within the group.
+struct RowBlock {
+  int sequence;  ///< -1 for packed queries that belong to none.
+  int batch, first_query;
+  int first_row, rows;
+};
+
+/// Rows, and the stretches that their keys lie in. If those are several, each leaves a part.
+struct Seam {
+  RowBlock block;
+  int first_stretch;
+  int parts;
+};
+
 /// What a stretch has of one block of rows.
 struct Segment {
   Sequence sequence;
@@ -33,7 +48,7 @@ class Line {
   template <class Visit>
   FOVEAL_DEVICE void walk(Visit visit) {
 #pragma unroll 1
-    while (position_ < end_ && entry_ < params_.sequences.entries()) {
+    while (position_ < end_ && entry_ < sequences_of(params_).entries()) {
       const Entry entry(params_, entry_);
       if (position_ >= before_ + entry.units()) {
         before_ += entry.units(), ++entry_;
@@ -48,16 +63,37 @@ class Line {
                           min(Config.block_rows(), entry.rows - first_row)};
       const int parts = (start + entry.block_units - 1) / length_ - first_stretch + 1;
       const auto key_at = [&](int position) {
-        return entry.grid_key + max(0, position - start - 1) * Config.tile_keys();
+        return entry.grid_key + max(0, position - start - 1) * kDecodeTileKeys;
       };
       visit(Segment{entry.sequence, {rows, first_stretch, parts}, key_at(position_), key_at(end)});
       position_ = end;
     }
   }
 
+  /// The rows that the stretch starts in the middle of. If there are none, they have no parts.
+  FOVEAL_DEVICE Seam continued_seam(int stretch) {
+    Seam seam{};
+    end_ = min(end_, position_ + 1);
+    walk([&](const Segment& segment) {
+      if (segment.seam.first_stretch < stretch) seam = segment.seam;
+    });
+    return seam;
+  }
+
  private:
   /// So that parts never outweigh the keys that they stand for.
   static constexpr int kLeastLength = larger(2, Config.row_warps);
+
+  /// Code that is not there need not be fetched before the first key is asked for.
+  static FOVEAL_DEVICE Sequences sequences_of(const DecodeParams& params) {
+    Sequences sequences = params.sequences;
+    if constexpr (!Config.offsets) {
+      sequences.query_offsets.present = sequences.key_offsets.present = false;
+      sequences.key_starts.present = false;
+      sequences.key_lengths.present = true;
+    }
+    return sequences;
+  }
 
   struct Entry {
     Sequence sequence;
@@ -67,14 +103,14 @@ class Line {
 
     FOVEAL_DEVICE Entry(const DecodeParams& params, int index) : sequence(params.alike) {
       if constexpr (Config.ragged) {
-        sequence = params.sequences.entry(index);
+        sequence = sequences_of(params).entry(index);
       } else {
         sequence.batch = index;
       }
       const int keys = sequence.mask.keys, lead = keys == 0 ? 0 : sequence.first_key % kSliceKeys;
       rows = sequence.mask.queries * params.group_size.value();
       grid_key = sequence.first_key - lead;
-      block_units = 1 + ceil_div<u32>(lead + keys, Config.tile_keys());
+      block_units = 1 + ceil_div<u32>(lead + keys, kDecodeTileKeys);
     }
 
     FOVEAL_DEVICE int units() const {
@@ -95,7 +131,7 @@ class Line {
   FOVEAL_DEVICE void search(int stretch) {
     const int lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int count = int(params_.sequences.entries()), round = 0; round == 0 || count > 1;
+    for (int count = int(sequences_of(params_).entries()), round = 0; round == 0 || count > 1;
          ++round) {
       const int step = ceil_div(count, 32);
       int through = 0;

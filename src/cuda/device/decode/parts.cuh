@@ -1,7 +1,7 @@
 // Results over some of a row's keys: joining them, and writing the whole.
 #pragma once
 
-#include "cuda/device/decode/params.hpp"
+#include "cuda/device/decode/line.cuh"
 #include "cuda/device/ptx/math.cuh"
 #include "cuda/device/ptx/sync.cuh"
 
@@ -119,9 +119,11 @@ struct Results {
 template <DecodeConfig Config>
 FOVEAL_DEVICE void join_parts(const DecodeParams& params) {
   constexpr int kAtOnce = 4;
-  ptx::take_place_in_queue();
   const int stretch = int(blockIdx.x) / params.key_heads;
-  const Results<Config> results{params, params.seams[stretch], int(blockIdx.x) % params.key_heads};
+  // The first launch writes no lengths, so this is done while it still runs.
+  const Results<Config> results{params, Line<Config>(params, stretch).continued_seam(stretch),
+                                int(blockIdx.x) % params.key_heads};
+  ptx::take_place_in_queue();
   const int parts = results.seam.parts;
   if (parts == 0) return;
   const int share = ceil_div(results.elements(), parts - 1);
