@@ -140,16 +140,18 @@ struct IntegerCodes {
     constexpr int kCodes = channels_per_element(kType);
     constexpr int kBytes = kType == DType::int8 ? 1 : 4;
     constexpr int kRunElements = kChannelPadding / kCodes;
-    for (int d = 0; d < dim; d += kChannelPadding) {
-      const std::byte* run = row + d / kCodes * stride_bytes;
-      std::byte gathered[kRunElements * kBytes]{};
-      if (stride_bytes != kBytes || d + kChannelPadding > dim) {
-        for (int i = 0; i < smaller(kRunElements, (dim - d) / kCodes); ++i)
-          std::memcpy(gathered + i * kBytes, run + i * stride_bytes, kBytes);
-        run = gathered;
-      }
+    const auto widen = [&](const std::byte* run, int d) FOVEAL_INLINE_LAMBDA {
+      FOVEAL_UNROLL
       for (int i = 0; i < kChannelPadding; i += kLanes)
         store(dense + d + i, kType == DType::int8 ? load_int8(run + i) : load_nibbles(run, i));
+    };
+    const int in_place = stride_bytes == kBytes ? dim - dim % kChannelPadding : 0;
+    for (int d = 0; d < in_place; d += kChannelPadding) widen(row + d / kCodes * kBytes, d);
+    for (int d = in_place; d < dim; d += kChannelPadding) {
+      std::byte gathered[kRunElements * kBytes]{};
+      for (int i = 0; i < smaller(kRunElements, (dim - d) / kCodes); ++i)
+        std::memcpy(gathered + i * kBytes, row + (d / kCodes + i) * stride_bytes, kBytes);
+      widen(gathered, d);
     }
   }
 };

@@ -35,16 +35,10 @@ class TokenLoader {
   FOVEAL_NOINLINE void read(int first, int count, float* dense) const {
     const int present = larger(0, smaller(count, keys_ - first));
     with_stored_element(tokens_.codes.dtype, [&](auto element) {
-      for (int i = 0; i < present; ++i) {
-        if (const int ahead = first + i + kRowsAhead; ahead < keys_) prefetch_token(place(ahead));
-        float* numbers = dense + i * width();
-        if (seen_.has(first + i)) {
-          const KeyPlace own = place(first + i);
-          element.read_row(row(own), strides_.element, dim_, numbers);
-          if (tokens_.coefficients.present) apply_coefficients(own, numbers);
-        } else {
-          clear(numbers, width());
-        }
+      for (int i = 0; i < present;) {
+        const int run = smaller(present - i, kRunTokens - (first_key_ + first + i) % kRunTokens);
+        read_run(element, first + i, run, dense + i * width());
+        i += run;
       }
     });
     clear(dense + present * width(), (count - present) * width());
@@ -68,6 +62,11 @@ class TokenLoader {
   }
 
  private:
+  /// The tokens between two multiples of this lie in one page.
+  static constexpr int kRunTokens = KeyPlaces::kLeastPageKeys;
+  /// Translating the address of a scattered page takes longer than a run does.
+  static constexpr int kRunsAhead = 3;
+
   TokenLoader(const Call& call, const StoredTokens& tokens, const ByteStrides& strides,
               const StoredHead& stored, int dim, const Head& head, const SeenKeys& seen)
       : places_(call.cache.places),
@@ -91,22 +90,49 @@ class TokenLoader {
            (place.item * strides_.batch + kv_head_ * strides_.head + place.token * strides_.token);
   }
 
-  FOVEAL_INLINE void prefetch_token(KeyPlace place) const {
-    prefetch_row(row(place), strides_.element, elements_);
-    if (tokens_.coefficients.present)
-      prefetch(tokens_.coefficients.at(place.item, kv_head_, place.token, 0));
+  /// Each token asks for its like in the next run.
+  template <class Stored>
+  FOVEAL_INLINE void read_run(Stored element, int first, int count, float* dense) const {
+    const int coming = smaller(count, keys_ - first - kRunTokens);
+    const KeyPlace own = place(first), next = coming > 0 ? place(first + kRunTokens) : own;
+    const std::byte *const rows = row(own), *const next_rows = row(next);
+    const ByteStrides strides = strides_;
+    if (const int far = first + kRunsAhead * kRunTokens; far < keys_) {
+      prefetch(row(place(far)));
+      prefetch(row(place(far)) + (smaller(count, keys_ - far) - 1) * strides.token);
+    }
+    const int dim = dim_, elements = elements_;
+    for (int i = 0; i < count; ++i) {
+      if (i < coming) prefetch_row(next_rows + i * strides.token, strides.element, elements);
+      if (seen_.has(first + i)) {
+        element.read_row(rows + i * strides.token, strides.element, dim, dense + i * padded(dim));
+      } else {
+        clear(dense + i * padded(dim), padded(dim));
+      }
+    }
+    if (tokens_.coefficients.present) apply_coefficients(first, count, own, next, coming, dense);
   }
 
-  FOVEAL_INLINE void apply_coefficients(KeyPlace place, float* numbers) const {
-    const int size = tokens_.group_channels.value();
-    for (int group = 0, channel = 0; channel < dim_; ++group) {
-      const Coefficients own = tokens_.of_group(place, kv_head_, group);
-      const int end = channel + size;
-      for (; channel + kLanes <= end; channel += kLanes) {
-        store(numbers + channel,
-              multiply_add(load(numbers + channel), splat(own.scale), splat(own.shift)));
+  FOVEAL_NOINLINE void apply_coefficients(int first, int count, KeyPlace own, KeyPlace next,
+                                          int coming, float* dense) const {
+    const ElementView view = tokens_.coefficients;
+    const u8* const pairs = view.at(own.item, kv_head_, own.token, 0);
+    const u8* const next_pairs = view.at(next.item, kv_head_, next.token, 0);
+    const int dim = dim_, size = tokens_.group_channels.value();
+    for (int i = 0; i < count; ++i) {
+      if (i < coming) prefetch(next_pairs + i * view.stride_bytes[2]);
+      if (!seen_.has(first + i)) continue;
+      const u8* pair = pairs + i * view.stride_bytes[2];
+      float* const numbers = dense + i * padded(dim);
+      for (int channel = 0; channel < dim; pair += 2 * view.stride_bytes[3]) {
+        const float scale = foveal::decode(view.dtype, pair);
+        const float shift = foveal::decode(view.dtype, pair + view.stride_bytes[3]);
+        const int end = channel + size;
+        for (; channel + kLanes <= end; channel += kLanes)
+          store(numbers + channel,
+                multiply_add(load(numbers + channel), splat(scale), splat(shift)));
+        for (; channel < end; ++channel) numbers[channel] = numbers[channel] * scale + shift;
       }
-      for (; channel < end; ++channel) numbers[channel] = numbers[channel] * own.scale + own.shift;
     }
   }
 
