@@ -109,6 +109,16 @@ def test_codes_are_within_half_a_step(device, storage, group_size):
         assert ((stored - x).abs() <= half_step[storage] * (1 + 2**-6)).all()
 
 
+@pytest.mark.parametrize("storage", ["int8", "fp8", "int4"])
+def test_rounding_has_no_bias(device, storage):
+    """Over a long sequence, noise in V averages out as V does. A bias would not."""
+    v = normal(device, 1, 2, 16384, 128).bfloat16()
+    cache = foveal.KVCache(1, 16384, 2, 128, device=device, storage=storage)
+    cache.append(v, v)
+    errors = cache.read(0)[1].double() - v[0].double()
+    assert errors.mean().abs() <= 4 * errors.std() / math.sqrt(errors.numel())
+
+
 @pytest.mark.parametrize("storage", BUDGETS)
 @pytest.mark.parametrize("spoiler", [math.nan, -math.inf])
 def test_a_number_that_is_not_finite_is_not_hidden(device, storage, spoiler):

@@ -52,7 +52,8 @@ class GroupCoder {
     } else {
       scale_ = larger(high, -low) / (codes == DType::float8_e4m3fn ? kE4m3Max : kE5m2Max);
     }
-    scale_ = rounded(coefficients, scale_, /*upwards=*/true);
+    // INT4's top code is always in use, so a scale that errs one way would bias every group.
+    scale_ = rounded(coefficients, scale_, /*upwards=*/codes != DType::int32);
     if (!is_finite(high) || !is_finite(scale_) || !is_finite(shift_)) scale_ = quiet_nan();
   }
 
