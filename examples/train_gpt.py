@@ -101,7 +101,7 @@ def attentions(example: Tensor) -> dict[str, Attend]:
     if exact.kernel is None:
         raise SystemExit(str(exact))
     for precision in PRECISIONS:
-        kernel = exact.kernel.replace("exact", precision)
+        kernel = f"{exact.kernel.rpartition('_')[0]}_{precision}"
         if kernel in (exact.kernel, *exact.reasons):  # Not every GPU has 8-bit kernels.
             found[kernel] = functools.partial(
                 foveal.attention, causal=True, precision=precision, kernel=kernel
@@ -172,7 +172,8 @@ def train(
 def compare_attentions(text: Tensor, options: argparse.Namespace) -> dict[str, Run]:
     """All but attention is float32, with TF32 products on a GPU."""
     torch.backends.cuda.matmul.allow_tf32 = text.is_cuda
-    example = text.new_empty((1, options.heads, options.context, HEAD_DIM), dtype=torch.bfloat16)
+    shape = (1, options.heads, options.context, HEAD_DIM)
+    example = text.new_empty(shape, dtype=torch.bfloat16, requires_grad=True)
     return {
         name: train(functools.partial(Block, attend=attend), text, options)
         for name, attend in attentions(example).items()

@@ -83,7 +83,7 @@ def test_bench_times_the_quantizers(command, device):
 
 @pytest.mark.usefixtures("quick_meters")
 def test_bench_times_decoding(command, device):
-    arguments = ("bench", "--shapes", "2,4/2,1x256,64", "--decode", "--device", device)
+    arguments = ("bench", "--shapes", "2,32/2,1x256,64", "--decode", "--device", device)
     results = results_by("cache", command(*arguments, "--json"))
     read = {name: 1e9 * x["terabytes_per_second"] * x["burst_ms"] for name, x in results.items()}
     tokens = 2 * 2 * 2 * 256
@@ -136,7 +136,7 @@ def test_bench_measures_each_forced_kernel_beside_sdpa(command, device):
 def test_bench_names_the_kernel_that_the_planner_chose(command, device):
     options = ("--device", device, "--precisions", "fast", "--peers", "--json")
     [result] = json.loads(command("bench", "--shapes", "1,2,1x64,64", *options))["results"]
-    assert result["kernel"].endswith("exact")
+    assert result["kernel"].endswith("decode")
     assert result["sustained_ms"] > 0
 
 

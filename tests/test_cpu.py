@@ -139,7 +139,7 @@ def test_the_threads_are_pytorchs_own():
 def test_the_environment_caps_the_instruction_set(cap):
     code = """
         import torch, foveal
-        x = torch.ones(1, 1, 8, 64)
+        x = torch.ones(1, 1, 64, 64)
         explanation = foveal.explain(x, x, x)
         print(explanation.kernel, explanation.reasons.get("cpu_avx512_exact"), sep="\\n")
         assert torch.equal(foveal.attention(x, x, x), x)

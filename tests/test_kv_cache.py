@@ -72,7 +72,7 @@ def test_token_by_token_is_one_causal_call(device, storage, page_size):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "interleaved", "dtype"), [(10, False, torch.float32), (20, True, torch.bfloat16)]
+    ("pairs", "interleaved", "dtype"), [(10, False, torch.float64), (20, True, torch.bfloat16)]
 )
 def test_rotary_embedding_rounds_once(device, pairs, interleaved, dtype):
     _, k, v = random_inputs(device, 1, 50, dim=40, value_dim=3, dtype=torch.float16)
@@ -128,6 +128,14 @@ def test_a_number_that_is_not_finite_is_not_hidden(device, storage, spoiler):
     assert not out[1, 0, :, 5].isfinite().any()
     assert out[0].isfinite().all()
     assert out[1, 1].isfinite().all()
+
+
+@pytest.mark.parametrize("storage", ["int8", "fp8", "int4"])
+def test_the_largest_float16_stays_finite(device, storage):
+    q, k, v = random_inputs(device, 1, 1, dim=32, dtype=torch.float16)
+    v[0], v[1] = 65504 * v[0].sign(), -65504
+    cache = foveal.KVCache(2, 4, 2, 32, dtype=torch.float16, device=device, storage=storage)
+    torch.testing.assert_close(cache.attend(q, k, v), v, rtol=0.025, atol=0)
 
 
 CHANGES = st.lists(
@@ -275,6 +283,7 @@ def test_tokens_that_do_not_fit_are_refused(device, operand, change, phrase):
         ({"dtype": torch.int8}, "storage="),
         ({"rotary": rotary_tables(39, 16)}, "at least 40"),
         ({"rotary": rotary_tables(40, 17)}, "at most 16"),
+        ({"rotary": torch.ones(40, 16)}, "foveal.Rotary"),
     ],
 )
 def test_bad_caches_are_refused(options, phrase):
@@ -287,7 +296,7 @@ def test_a_copy_goes_its_own_way(device):
         cache = small_cache(device, page_size=16)
     before, twin = contents(cache), copy.deepcopy(cache)
     assert_same(contents(twin), before)
-    twin.truncate(0)
+    twin.truncate(torch.tensor(0, device=device))
     twin.append(*random_inputs(device, 1, 20, dim=32, seed=1)[1:])
     assert_same(contents(cache), before)
     with refusal(foveal.UnsupportedError, "no stored format"):
@@ -302,6 +311,46 @@ def test_a_step_compiles_once(device):
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             assert_same(step(*tensors), caches[1].attend(*tensors))
     assert_same(*map(contents, caches))
+
+
+def test_a_compiled_step_is_one_operator_that_undoes_itself(device):
+    """Inductor changes the cache in place, as the recorded operator does here."""
+    cache, graphs = small_cache(device, page_size=16), []
+    before, tensors = contents(cache), random_inputs(device, 1, 1, dim=32)
+    step = torch.compile(
+        cache.attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with refusal(foveal.InvalidArgumentError, "softcap"):
+        step(*tensors, softcap=-1.0)
+    assert graphs[0].code.count("torch.ops.foveal.") == 1
+    assert_same(contents(cache), before)
+    out, expected = torch.empty_like(tensors[0]), copy.deepcopy(cache).attend(*tensors)
+    assert step(*tensors, out=out) is out
+    assert_same(out, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"page_size": 16, "pages": 16}], ids=["slots", "pages"])
+def test_a_prompts_workspace_does_not_grow_with_max_tokens(device, options):
+    tensors = random_inputs(device, 100, 100, dim=32)
+    forcing = {"precision": "fast", "kernel": foveal.explain(*tensors).kernel[:-5] + "fast"}
+    outs = [
+        foveal.KVCache(2, tokens, 2, 32, device=device, **options).attend(
+            *tensors, workspace_limit=2**21, **forcing
+        )
+        for tokens in (128, 2**18)
+    ]
+    assert_same(*outs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_eager_steps_do_not_wait_while_there_is_room(page_size):
+    cache = foveal.KVCache(2, 64, 2, 32, device="cuda", storage="int8", page_size=page_size)
+    tensors = random_inputs("cuda", 1, 1, dim=32)
+    cache.check = lambda: pytest.fail("it waited")
+    for _ in range(64):
+        cache.attend(*tensors)
+    assert cache.lengths.tolist() == [64, 64]
 
 
 @pytest.mark.gpu

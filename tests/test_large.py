@@ -9,11 +9,13 @@ import foveal
 from support.accuracy import assert_accurate, assert_same
 from support.features import random_mask
 from support.gradients import assert_gradients_accurate
+from support.kernels import DECODERS, KERNELS, over
 from support.memory import reset_peak_memory
 
 pytestmark = pytest.mark.usefixtures("much_memory")
 
 
+@over(KERNELS + DECODERS)
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "heads", "tokens"])
 def test_strides_of_2_to_the_30(kernel, axis):
     inputs = kernel.inputs(5, 5, batch=5, heads=5)

@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import foveal
 from foveal._options import Options
 from support.accuracy import assert_same
+from support.caches import cache_of
 from support.dropout import state
 from support.features import integers, normal, offsets, random_mask, slopes
 from support.kernels import random_inputs
@@ -83,13 +84,16 @@ def calls(device):
     )
     q, k, v = small(device, 40, 40, batch=1)
     yield (q, k, v), {"cu_seqlens": offsets(device, [15, 25]), "out": torch.zeros_like(q)}
+    q, k, v = small(device)
+    _, stored, where = cache_of(k, v, [50, 7], "pages64", "int8", device)
+    yield (q, *stored), where
 
 
 def test_the_calls_here_use_every_keyword():
     assert {name for _, options in calls("cpu") for name in options} == set(Options.__annotations__)
 
 
-@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("index", range(5))
 def test_every_keyword_survives_compilation(device, index):
     inputs, options = list(calls(device))[index]
 

@@ -10,30 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, overload
 import torch
 from torch import Tensor
 
-from foveal import _core
-from foveal._attention import attention
+from foveal import _cache_calls, _core
 from foveal._cache_stores import Storage, Store, positive
 from foveal._errors import InvalidArgumentError, UnsupportedError
-from foveal._operation import Operation
-from foveal._options import CacheOptions
+from foveal._options import CacheOptions, sort_arguments
 from foveal._tensors import check_tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Integers: TypeAlias = Tensor | Sequence[int]
-
-_BOOKS = """
-    Tensor(a!) lengths, Tensor(b!) ledger, Tensor(c!)? page_table, int page_size, int max_tokens,
-    Tensor? sequences
-"""
-_append = Operation(
-    "cache_append",
-    f"""{_BOOKS}, Tensor k, Tensor v, Tensor? q, Tensor? cu_seqlens, Tensor? cos, Tensor? sin,
-    bool interleaved, Tensor(d!) keys, Tensor(e!) values, Tensor(f!)? k_coefficients,
-    Tensor(g!)? v_coefficients, Tensor(h!) key_lengths, Tensor(i!)? rotated_q""",
-)
-_truncate = Operation("cache_truncate", f"{_BOOKS}, Tensor length")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,9 +97,12 @@ class KVCache:
                 Store.allocate(kind, (*shape, width), dtype, group_size, self.device)
                 for kind, width in zip(storages, (dim, value_dim or dim), strict=True)
             )
-        self._rotary = rotary and _checked(rotary, max_tokens, dim, self.device)
-        # What the host knows without asking a GPU: upper bounds, or nothing once graphs may run.
-        self._longest = self._used_pages = 0
+        self._rotary = None if rotary is None else _checked(rotary, max_tokens, dim, self.device)
+        for x in self._state().values():
+            if isinstance(x, Tensor):  # Lets mode="reduce-overhead" change it within a CUDA graph.
+                vars(x)["_dynamo_static_input_type"] = "unguarded"
+        # What the host saw when it last asked a GPU, and the tokens that it has sent since.
+        self._longest = self._used_pages = self._sent = 0
         self._in_graphs = False
 
     @overload
@@ -166,29 +155,17 @@ class KVCache:
         """
         if unknown := [name for name in options if name not in CacheOptions.__annotations__]:
             raise TypeError(f"KVCache.attend() got an unexpected keyword argument {unknown[0]!r}")
-        check_tensors("KVCache", {"q": q})
-        index, offsets = (
-            self._integers("sequences", sequences),
-            self._integers("cu_seqlens", cu_seqlens),
+        operands = {"q": q, "k": k, "v": v}
+        tensors, values = sort_arguments(
+            operands, return_lse, {"causal": "bottom_right", **options}
         )
-        # On a GPU it is this copy that turns NaN, if a graph finds no room.
-        rotated = torch.empty_like(q) if self._rotary or q.is_cuda else None
-        lengths = self._append(q, rotated, k, v, index, offsets)
-        if index is None and offsets is not None:  # Packed queries have no batch axis to go by.
-            index = torch.arange(len(self._lengths), device=self.device)
-        arguments: dict[str, Any] = {"causal": "bottom_right", **options, **self._operands()}
-        try:
-            return attention(
-                q if rotated is None else rotated,
-                key_lengths=lengths,
-                cache_index=index,
-                cu_seqlens=offsets,
-                return_lse=return_lse,
-                **arguments,
-            )
-        except Exception:
-            self.truncate(lengths - (k.shape[2] if offsets is None else offsets.diff()), index)
-            raise
+        check_tensors("KVCache", tensors)
+        state = self._state_for(k, sequences, cu_seqlens)
+        always = sequences is not None or cu_seqlens is not None
+        out, lse = _cache_calls.attend(
+            state, tensors, values, lambda: self._look(always, k.shape[2])
+        )
+        return out if lse is None else (out, lse)
 
     def append(
         self,
@@ -199,35 +176,33 @@ class KVCache:
         cu_seqlens: Integers | None = None,
     ) -> None:
         """`attend` without the attention."""
-        index, offsets = (
-            self._integers("sequences", sequences),
-            self._integers("cu_seqlens", cu_seqlens),
-        )
-        self._append(None, None, k, v, index, offsets)
+        check_tensors("KVCache", {"k": k})
+        _cache_calls.append(self._state_for(k, sequences, cu_seqlens), k, v)
+        self._look(sequences is not None or cu_seqlens is not None, k.shape[2])
 
     def truncate(self, length: int | Integers, sequences: Integers | None = None) -> None:
         """Keeps at most the first `length` tokens of the sequences, and frees the other pages."""
-        index = self._integers("sequences", sequences)
+        index = None if sequences is None else self._integers("sequences", sequences)
+        count = (self._lengths if index is None else index).numel()
         if isinstance(length, int):
-            count = (self._lengths if index is None else index).numel()
-            kept: Tensor | None = self._lengths.new_full((count,), max(-1, min(length, 2**30)))
-        else:
-            kept = self._integers("length", length)
-        _truncate("KVCache", **self._books(index), length=kept)
+            length = self._lengths.new_full((), max(-1, min(length, 2**30)))
+        kept = self._integers("length", length)
+        kept = kept.expand(count) if kept.ndim == 0 else kept
+        _cache_calls.truncate(self._state() | {"sequences": index}, kept)
         self._look(always=True)
 
     def check(self) -> None:
         """Waits for the GPU, and raises the error of any call that was refused within a graph."""
         longest = self._lengths.max()[None]
         *status, self._longest = torch.cat([self._ledger[:4], longest]).tolist()
-        self._used_pages = status[0]
+        self._used_pages, self._sent = status[0], 0
         if status[1] != 0:
             self._ledger[1:4] = 0
             _core.check_cache(*status)
 
     def read(self, sequence: int) -> tuple[Tensor, Tensor]:
         """The k and v that attention sees, as float32 [kv_heads, tokens, dim]. k is rotated."""
-        if sequence not in range(len(self._lengths)):
+        if type(sequence) is not int or sequence not in range(len(self._lengths)):
             raise InvalidArgumentError(
                 f"KVCache: sequence is {sequence}. Name one that the cache has."
             )
@@ -269,17 +244,36 @@ class KVCache:
             "KVCache: it has no stored format. Save what read() returns, or use copy.deepcopy."
         )
 
-    def _operands(self) -> dict[str, Any]:
+    def _state(self) -> _cache_calls.State:
+        rotary = self._rotary
         return {
-            "k": self._keys.codes,
-            "v": self._values.codes,
+            "lengths": self._lengths,
+            "ledger": self._ledger,
+            "page_table": self._table,
+            "page_size": self._page_size,
+            "max_tokens": self._max_tokens,
+            "keys": self._keys.codes,
+            "values": self._values.codes,
             "k_coefficients": self._keys.coefficients,
             "v_coefficients": self._values.coefficients,
-            "page_table": self._table,
+            "cos": rotary.cos if rotary else None,
+            "sin": rotary.sin if rotary else None,
+            "interleaved": rotary.interleaved if rotary else False,
         }
 
-    def _integers(self, name: str, given: Integers | None) -> Tensor | None:
-        if given is None or isinstance(given, Tensor):
+    def _state_for(
+        self, k: Tensor, sequences: Integers | None, cu_seqlens: Integers | None
+    ) -> _cache_calls.State:
+        if k.dtype != self._dtype or k.ndim != 4:
+            raise InvalidArgumentError(
+                f"KVCache: k is {list(k.shape)} {k.dtype}. "
+                f"Pass [sequences, heads, tokens, dim] in {self._dtype}."
+            )
+        named = {"sequences": sequences, "cu_seqlens": cu_seqlens}
+        return self._state() | {n: self._integers(n, x) for n, x in named.items() if x is not None}
+
+    def _integers(self, name: str, given: Integers) -> Tensor:
+        if isinstance(given, Tensor):
             return given
         if not isinstance(given, (list, tuple, range)) or any(type(x) is not int for x in given):
             raise InvalidArgumentError(
@@ -287,69 +281,28 @@ class KVCache:
             )
         return torch.tensor(given, dtype=torch.int64, device=self.device)
 
-    def _books(self, index: Tensor | None) -> dict[str, Any]:
-        return {
-            "lengths": self._lengths,
-            "ledger": self._ledger,
-            "page_table": self._table,
-            "page_size": self._page_size,
-            "max_tokens": self._max_tokens,
-            "sequences": index,
-        }
+    def _look(self, always: bool, tokens: int = 0) -> int | None:
+        """Raises if a GPU refused the last call. It is asked only if it may have.
 
-    def _append(
-        self,
-        q: Tensor | None,
-        rotated: Tensor | None,
-        k: Tensor,
-        v: Tensor,
-        index: Tensor | None,
-        offsets: Tensor | None,
-    ) -> Tensor:
-        """Returns the sequences' new lengths."""
-        check_tensors("KVCache", {"k": k})
-        if k.dtype != self._dtype or k.ndim != 4:
-            raise InvalidArgumentError(
-                f"KVCache: k is {list(k.shape)} {k.dtype}. "
-                f"Pass [sequences, heads, tokens, dim] in {self._dtype}."
-            )
-        lengths = self._lengths.new_empty(
-            k.shape[0] if offsets is None else max(0, offsets.numel() - 1)
-        )
-        rotary = self._rotary
-        _append(
-            "KVCache",
-            **self._books(index),
-            k=k,
-            v=v,
-            q=q,
-            cu_seqlens=offsets,
-            cos=rotary.cos if rotary else None,
-            sin=rotary.sin if rotary else None,
-            interleaved=rotary.interleaved if rotary else False,
-            keys=self._keys.codes,
-            values=self._values.codes,
-            k_coefficients=self._keys.coefficients,
-            v_coefficients=self._values.coefficients,
-            key_lengths=lengths,
-            rotated_q=rotated,
-        )
-        self._look(always=index is not None or offsets is not None, tokens=k.shape[2])
-        return lengths
-
-    def _look(self, always: bool, tokens: int = 0) -> None:
-        """Raises if a GPU refused the last call. It is asked only if it may have."""
+        Returns a bound on the lengths there, unless a graph may run without the host.
+        """
         if not self._lengths.is_cuda:
-            return
+            return None
         if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
             self._in_graphs = True
-            return
-        self._longest += tokens
-        if self._pages:
-            self._used_pages += len(self._lengths) * -(-tokens // self._page_size)
-        full = self._longest > self._max_tokens or self._used_pages > self._pages
-        if always or full or self._in_graphs:
+            return None
+        self._sent += tokens
+        if always or self._in_graphs or self._may_be_full():
             self.check()
+        return self._longest + self._sent
+
+    def _may_be_full(self) -> bool:
+        def pages_for(tokens: int) -> int:
+            return len(self._lengths) * -(-tokens // self._page_size)
+
+        longest = self._longest + self._sent
+        pages = min(self._used_pages + pages_for(self._sent), pages_for(longest))
+        return longest > self._max_tokens or (self._table is not None and pages > self._pages)
 
 
 def _checked(rotary: Rotary, max_tokens: int, dim: int, device: torch.device) -> Rotary:
@@ -364,4 +317,6 @@ def _checked(rotary: Rotary, max_tokens: int, dim: int, device: torch.device) ->
             f"KVCache: cos is {list(shape)} and sin is {list(rotary.sin.shape)}. Pass "
             f"[positions, pairs] for both: at least {max_tokens}, and at most {dim // 2}."
         )
-    return Rotary(rotary.cos.to(device), rotary.sin.to(device), rotary.interleaved)
+    dtype = torch.float32 if rotary.cos.dtype == torch.float64 else None
+    cos, sin = (x.to(device=device, dtype=dtype) for x in (rotary.cos, rotary.sin))
+    return Rotary(cos, sin, bool(rotary.interleaved))

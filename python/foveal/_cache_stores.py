@@ -84,4 +84,5 @@ class Store:
             codes = (codes[..., None] >> shifts & 15).flatten(-2)
         scale, shift = gather(self.coefficients).float().unflatten(-1, (-1, 2, 1)).unbind(-2)
         groups = self.coefficients.shape[-1] // 2
-        return (codes.float().unflatten(-1, (groups, -1)) * scale + shift).flatten(-2)
+        numbers: Tensor = codes.float().unflatten(-1, (groups, -1)) * scale + shift
+        return numbers.flatten(-2)

@@ -25,8 +25,11 @@ _OPTIONS = """
     bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None,
     Tensor? mask_summary=None, Scalar? dropout=None, Tensor? dropout_state=None,
     bool? deterministic=None, bool? with_backward=None, Scalar? workspace_limit=None,
-    bool? whole_heads=None, Tensor? key_starts=None, Tensor? cache_index=None,
-    Tensor? page_table=None, Tensor? k_coefficients=None, Tensor? v_coefficients=None
+    bool? whole_heads=None
+"""
+_CACHE_OPTIONS = """
+    Tensor? key_starts=None, Tensor? cache_index=None, Tensor? page_table=None,
+    Tensor? k_coefficients=None, Tensor? v_coefficients=None
 """
 
 # Where these values go if they are strings. A schema has no unions, and Inductor has an argument of
@@ -64,7 +67,7 @@ def are_needed(tensors: Tensors) -> bool:
 
 
 def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
-    arguments = {**tensors, **_flatten(values)}
+    arguments = {**tensors, **flatten(values)}
     if "out" in arguments:
         # By position: Dynamo takes a keyword `out` for one of PyTorch's, and wants it contiguous.
         q, k, v, out = [arguments.pop(name) for name in ("q", "k", "v", "out")]
@@ -79,7 +82,7 @@ def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
 
 def backward(tensors: Tensors, values: Values, wanted: Sequence[str]) -> list[Tensor]:
     """The operator returns new tensors, which are then copied to any that the caller gave."""
-    arguments = {**tensors, **_flatten(values), "wanted": " ".join(wanted)}
+    arguments = {**tensors, **flatten(values), "wanted": " ".join(wanted)}
     targets = [arguments.pop(f"grad_{name}", None) for name in wanted]
     for name, target in zip(wanted, targets, strict=True):
         if target is None:
@@ -112,7 +115,7 @@ def prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Ten
     return copy, summary
 
 
-def _flatten(values: Values) -> Values:
+def flatten(values: Values) -> Values:
     flat = {}
     for name, value in values.items():
         if name in _PLAIN and not isinstance(value, _PLAIN[name]):
@@ -145,7 +148,7 @@ def parse(operator: str, given: Sequence[Any]) -> tuple[Tensors, Values]:
     return tensors, values
 
 
-def _fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
+def fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     """The core's `output_like` on symbolic sizes. The core validates the call when it runs."""
     tensors = _direct.unpacked(tensors)
     q, v, out = tensors["q"], tensors["v"], tensors.get("out")
@@ -210,8 +213,9 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
 
 
-def _schema_with_options(name: str, operands: str, returns: str) -> str:
-    parameters = " ".join(f"{operands}, {_OPTIONS}".split())
+def schema_with_options(name: str, operands: str, returns: str) -> str:
+    cache_options = "" if "page_table" in operands else f"{_CACHE_OPTIONS},"
+    parameters = " ".join(f"{operands}, {cache_options} {_OPTIONS}".split())
     _PARAMETER_NAMES[name] = [x.split()[1].partition("=")[0] for x in parameters.split(",")]
     return f"({parameters}) -> {returns}"
 
@@ -225,8 +229,8 @@ def _define_attention(name: str, operands: str, returns: str) -> None:
 
         return run
 
-    schema = _schema_with_options(name, operands, returns)
-    define(name, schema, kernel(_direct.attend), kernel(_fake_attend))
+    schema = schema_with_options(name, operands, returns)
+    define(name, schema, kernel(_direct.attend), kernel(fake_attend))
 
 
 def _define_backward(name: str) -> None:
@@ -244,7 +248,7 @@ def _define_backward(name: str) -> None:
 
         return run
 
-    schema = _schema_with_options(name, operands, "Tensor[]")
+    schema = schema_with_options(name, operands, "Tensor[]")
     define(name, schema, kernel(_direct.backward), kernel(_direct.new_gradients))
 
 

@@ -42,19 +42,25 @@ struct TokenTypes {
 class GroupCoder {
  public:
   /// A number that is not finite makes the whole group NaN.
-  FOVEAL_INLINE GroupCoder(DType codes, DType coefficients, float low, float high) : codes_(codes) {
-    if (codes == DType::int8) {
+  FOVEAL_INLINE GroupCoder(TokenTypes types, DType coefficients, float low, float high)
+      : codes_(types.target) {
+    const bool finite = is_finite(high);
+    // Rounding must not carry a number out of its type's range.
+    const float limit = types.source == DType::float16 ? 0x1.F8p15F : 0x1.F8p127F;
+    low = larger(-limit, smaller(low, limit));
+    high = larger(-limit, smaller(high, limit));
+    if (codes_ == DType::int8) {
       shift_ = rounded(coefficients, low / 2 + high / 2);
       scale_ = larger(high - shift_, shift_ - low) / kInt8Max;
-    } else if (codes == DType::int32) {
+    } else if (codes_ == DType::int32) {
       shift_ = rounded(coefficients, low);
       scale_ = larger(high / 2 - shift_ / 2, 0.0F) / (kInt4Max / 2);
     } else {
-      scale_ = larger(high, -low) / (codes == DType::float8_e4m3fn ? kE4m3Max : kE5m2Max);
+      scale_ = larger(high, -low) / (codes_ == DType::float8_e4m3fn ? kE4m3Max : kE5m2Max);
     }
     // INT4's top code is always in use, so a scale that errs one way would bias every group.
-    scale_ = rounded(coefficients, scale_, /*upwards=*/codes != DType::int32);
-    if (!is_finite(high) || !is_finite(scale_) || !is_finite(shift_)) scale_ = quiet_nan();
+    scale_ = rounded(coefficients, scale_, /*upwards=*/codes_ != DType::int32);
+    if (!finite || !is_finite(scale_) || !is_finite(shift_)) scale_ = quiet_nan();
   }
 
   [[nodiscard]] FOVEAL_INLINE Coefficients coefficients() const { return {scale_, shift_}; }
@@ -128,7 +134,7 @@ class TokenMover {
       high = larger(high, is_finite(x) ? x : infinity());
     }
     const DType coefficients = target.coefficients.dtype;
-    const GroupCoder coder(types_.target, coefficients, -lanes.largest(-low), lanes.largest(high));
+    const GroupCoder coder(types_, coefficients, -lanes.largest(-low), lanes.largest(high));
     if (lanes.index == 0) {
       const auto [scale, shift] = coder.coefficients();
       encode(coefficients, target.coefficients.at(place_.item, head_, place_.token, 2 * group_),

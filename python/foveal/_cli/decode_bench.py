@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _yardstick
+from foveal import _cache_calls, _yardstick
 from foveal._cli import meters, output, quantizer_bench, shapes
 from foveal._cli.arguments import CommandError
 
@@ -47,7 +47,7 @@ def _filled(k: Tensor, v: Tensor, **options: Any) -> tuple[dict[str, Any], int]:
         batch, keys, heads, dim, value_dim=v.shape[3], dtype=k.dtype, device=k.device, **options
     )
     cache.append(k, v)
-    arguments = cache._operands()
+    arguments: dict[str, Any] = _cache_calls.operands(cache._state())
     if (table := arguments.pop("page_table")) is not None:
         order = torch.randperm(table.numel(), device=k.device)
         arguments = {

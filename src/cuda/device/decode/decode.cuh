@@ -64,7 +64,7 @@ class Decode {
     const u32 row_sectors = ceil_div<u32>(places.columns, kSectorEntries);
     const u32 sector = threadIdx.x * gridDim.x + blockIdx.x, row = sector / larger(1U, row_sectors);
     if (row < places.rows && row_sectors > 0)
-      ptx::prefetch(places.table.at(row, (sector - row * row_sectors) * kSectorEntries, 0, 0));
+      ptx::prefetch(places.table.at(0, 0, row, (sector - row * row_sectors) * kSectorEntries));
   }
 
   /// The table's entry for the slice of the tile that this warp copies.
