@@ -120,6 +120,8 @@ struct AttentionProblem {
   /// With lengths or offsets: a thread of a CPU, or a block of a persistent grid, takes each head
   /// of a sequence whole. The results are the same, and come no sooner.
   bool whole_heads = false;
+  /// Whether each query must meet its keys in one run, which rules out the decode kernels.
+  bool unsplit_keys = false;
   int cpu_threads = 0;  ///< 0 takes every core.
   /// The most that workspace_bytes() may be. A call that would need more runs a few batch items or
   /// K/V heads at a time, with the same results. Not with dropout or a backward pass.

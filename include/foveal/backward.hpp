@@ -27,6 +27,9 @@ struct BackwardProblem {
   OptionalGradients<std::optional<TensorDesc>> optional;
 
   bool deterministic = false;  ///< Whether every run must give the same bits.
+  /// Whether the output and the log-sum-exp may be merged ones, over more keys than k has. The
+  /// query's gradient is then these keys' share. The forward precision must be exact.
+  bool merged = false;
   /// Forces a kernel by name. If empty, a forced forward kernel's own family is preferred.
   std::string kernel;
 

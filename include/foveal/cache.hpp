@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <variant>
 
 #include "foveal/operands.hpp"
 
@@ -25,6 +26,14 @@ struct Books {
 /// `pages` is 0 for a cache without them.
 [[nodiscard]] int64_t ledger_words(int64_t rows, int64_t pages);
 
+/// In place of Books, for a cache whose owner keeps them. These are only read, and are int32 or
+/// int64. The queries may then be more or fewer than the new keys, and nothing is packed.
+struct Places {
+  Input lengths;  ///< [sequences]: where in its row the first new token goes.
+  std::optional<Input> page_table, cache_index, key_starts;  ///< As attention takes them.
+  bool queries_advance = true;  ///< Otherwise every query turns as the first new token does.
+};
+
 /// K or V, as attention takes it.
 struct Store {
   Output codes;                        ///< Or numbers of the new tokens' type.
@@ -41,7 +50,7 @@ struct Append {
   Input key, value;              ///< [sequences, heads, tokens, dim], or packed with a batch of 1.
   std::optional<Input> offsets;  ///< int32 or int64 [sequences + 1], if packed.
   std::optional<Rotary> rotary;  ///< A token's position is its place in its row.
-  Books books;
+  std::variant<Books, Places> books;
   Store keys, values;
   Output key_lengths;  ///< int32 [sequences]: their lengths afterwards, for attention.
   /// The same tokens' queries, and where a rotated copy goes, if one is wanted.
@@ -52,7 +61,8 @@ struct Append {
 [[nodiscard]] size_t workspace_bytes(const Append& call);
 
 /// Appends to all sequences or to none. If to none, a CPU throws. A GPU makes the queries NaN, and
-/// notes the reason in the ledger; until that is cleared, it refuses every change.
+/// notes the reason in the ledger; until that is cleared, it refuses every change. With Places, a
+/// GPU leaves out only the sequences at fault, and makes their queries NaN.
 void append(const Append& call, const Resources& resources = {});
 
 /// Sequence i keeps its first lengths[i] tokens, if it has more. It refuses as append() does.

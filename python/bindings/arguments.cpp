@@ -2,7 +2,10 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
+
 #include "core/text.hpp"
+#include "foveal/attention.hpp"
 
 namespace nb = nanobind;
 
@@ -68,6 +71,48 @@ Tensor parse_codes(const char* operation, const char* name, nb::handle fields, c
   Tensor tensor = parse_all_but_dtype(operation, name, fields, axes);
   tensor.description.dtype = DType::int8;
   return tensor;
+}
+
+Axes::Axes(std::string_view letters) : letters_(letters) {
+  if (letters != kOwn && letters != "bthd" && letters != "thd" && letters != "btd")
+    fail(ErrorCode::invalid_argument, "attention: axes is ", letters, ". Leave it unset.");
+}
+
+Tensor Axes::parse(const char* operation, const char* name, nb::handle fields) const {
+  if (letters_ == kOwn) return parse_codes(operation, name, fields, "[batch, heads, tokens, dim]");
+  const nb::object shape = fields[1];
+  if (const size_t rank = letters_.size(); nb::len(shape) != rank) {
+    fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(shape)),
+         ". View it as [", letters_[0] == 'b' ? "batch, " : "", "tokens, ",
+         letters_[rank - 2] == 'h' ? "heads, " : "", "dim].");
+  }
+  Tensor tensor = parse_codes(operation, name, fields, nullptr);
+  TensorDesc& description = tensor.description;
+  const TensorDesc given = description;
+  for (size_t axis = 0; axis < 4; ++axis) {
+    const size_t place = letters_.find(kOwn[axis]);
+    const size_t source = place == std::string::npos ? 0 : 4 - letters_.size() + place;
+    description.shape[axis] = given.shape[source];
+    description.strides[axis] = given.strides[source];
+  }
+  return tensor;
+}
+
+TensorDesc Axes::output_like(const TensorDesc& query, const TensorDesc& value) const {
+  TensorDesc output = foveal::output_like(query, value);
+  int64_t stride = 1;
+  for (size_t i = letters_.size(); letters_ != kOwn && i-- > 0;) {
+    const size_t axis = kOwn.find(letters_[i]);
+    output.strides[axis] = stride;
+    stride *= std::max<int64_t>(1, output.shape[axis]);
+  }
+  return output;
+}
+
+nb::list Axes::arranged(const std::array<int64_t, 4>& figures) const {
+  nb::list list;
+  for (const char letter : letters_) list.append(figures[kOwn.find(letter)]);
+  return list;
 }
 
 }  // namespace foveal::python

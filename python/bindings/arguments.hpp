@@ -24,6 +24,26 @@ Tensor parse_tensor(const char* operation, const char* name, nanobind::handle fi
 Tensor parse_codes(const char* operation, const char* name, nanobind::handle fields,
                    const char* axes);
 
+/// The order in which a caller's q, k, v, coefficients and output have their axes, as letters:
+/// "bthd" is [batch, tokens, heads, dim]. An axis that it lacks has one element.
+class Axes {
+ public:
+  explicit Axes(std::string_view letters = kOwn);
+
+  /// The type may be int8.
+  [[nodiscard]] Tensor parse(const char* operation, const char* name,
+                             nanobind::handle fields) const;
+  /// The output that a call allocates: contiguous, unless the order is foveal's own.
+  [[nodiscard]] TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) const;
+  /// A shape or strides in the caller's order.
+  [[nodiscard]] nanobind::list arranged(const std::array<int64_t, 4>& figures) const;
+
+ private:
+  static constexpr std::string_view kOwn = "bhtd";
+
+  std::string letters_;
+};
+
 DType parse_dtype(const char* operation, const char* name, std::string_view text);
 
 /// Empty for anything but a string.

@@ -19,7 +19,6 @@ namespace foveal::python {
 namespace {
 
 constexpr const char* kOperation = "attention";
-constexpr const char* kAxes = "[batch, heads, tokens, dim]";
 constexpr const TensorChecks& kCheck = kAttentionChecks;
 
 Precision parse_precision(nb::handle object) {
@@ -101,11 +100,15 @@ void parse_option(std::string_view name, nb::handle object, Call& call) {
     problem.with_peaks = parse<bool>("with_peaks", object, "True or False");
   } else if (name == "whole_heads") {
     problem.whole_heads = parse<bool>("whole_heads", object, "True or False");
+  } else if (name == "unsplit_keys") {
+    problem.unsplit_keys = parse<bool>("unsplit_keys", object, "True or False");
+  } else if (name == "merged") {
+    call.merged = parse<bool>("merged", object, "True or False");
   } else if (name == "with_backward") {
     problem.with_backward = parse<bool>("with_backward", object, "True or False");
   } else if (name == "bias_before_scale") {
     problem.bias_before_scale = parse<bool>("bias_before_scale", object, "True or False");
-  } else if (object.is_none()) {
+  } else if (object.is_none() || name == "axes") {
     return;
   } else if (name == "scale") {
     problem.scale = parse<double>("scale", object, "a number or None");
@@ -134,7 +137,9 @@ void parse_option(std::string_view name, nb::handle object, Call& call) {
 void parse_extra(std::string_view name, nb::handle fields, Call& call) {
   for (const Extra& extra : kExtras) {
     if (name != extra.name) continue;
-    const Tensor tensor = parse_tensor(kOperation, extra.name, fields);
+    const Tensor tensor = name.ends_with("_coefficients")
+                              ? call.axes.parse(kOperation, extra.name, fields)
+                              : parse_tensor(kOperation, extra.name, fields);
     call.problem.extras.*extra.tensor = tensor.description;
     call.inputs.extras.*extra.address = tensor.data;
     return;
@@ -145,22 +150,21 @@ void parse_extra(std::string_view name, nb::handle fields, Call& call) {
 Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle output,
                 nb::handle output_dtype, const nb::dict& extras, const nb::dict& options,
                 int cpu_threads) {
-  const auto operand = [](const char* name, nb::handle fields) {
-    return parse_tensor(kOperation, name, fields, kAxes);
-  };
-  const Tensor q = operand("q", query);
-  const Tensor k = parse_codes(kOperation, "k", key, kAxes);
-  const Tensor v = parse_codes(kOperation, "v", value, kAxes);
-  Call call{{.query = q.description,
-             .key = k.description,
-             .value = v.description,
-             .cpu_threads = cpu_threads},
-            {q.data, k.data, v.data}};
+  const Axes axes = options.contains("axes") ? Axes(text_of(options["axes"])) : Axes();
+  const Tensor q = axes.parse(kOperation, "q", query);
+  const Tensor k = axes.parse(kOperation, "k", key);
+  const Tensor v = axes.parse(kOperation, "v", value);
+  Call call{.problem = {.query = q.description,
+                        .key = k.description,
+                        .value = v.description,
+                        .cpu_threads = cpu_threads},
+            .inputs = {q.data, k.data, v.data},
+            .axes = axes};
   AttentionProblem& problem = call.problem;
   if (output.is_none()) {
-    problem.output = output_like(problem.query, problem.value);
+    problem.output = axes.output_like(problem.query, problem.value);
   } else {
-    const Tensor out = operand("out", output);
+    const Tensor out = axes.parse(kOperation, "out", output);
     problem.output = out.description;
     call.inputs.output = out.data;
   }
@@ -201,8 +205,15 @@ void bind_attention(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
 
   nb::class_<Call>(module, "Call")
-      .def_prop_ro("output_shape", [](const Call& self) { return self.problem.output.shape; })
-      .def_prop_ro("output_strides", [](const Call& self) { return self.problem.output.strides; })
+      .def_prop_ro("output_shape",
+                   [](const Call& self) { return self.axes.arranged(self.problem.output.shape); })
+      .def_prop_ro("output_strides",
+                   [](const Call& self) { return self.axes.arranged(self.problem.output.strides); })
+      .def_prop_ro("lse_shape",
+                   [](const Call& self) {
+                     const TensorDesc& query = self.problem.query;
+                     return nb::make_tuple(query.batch(), query.heads(), query.tokens());
+                   })
       .def_prop_ro("output_dtype",
                    [](const Call& self) { return name_of(self.problem.output.dtype); })
       .def(

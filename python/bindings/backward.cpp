@@ -19,15 +19,16 @@ struct BackwardCall {
 };
 
 BackwardCall parse_backward(const Call& forward, const nb::dict& tensors, nb::handle kernel) {
-  BackwardCall call{{.forward = forward.problem, .deterministic = forward.deterministic},
+  BackwardCall call{{.forward = forward.problem,
+                     .deterministic = forward.deterministic,
+                     .merged = forward.merged},
                     {.forward = forward.inputs}};
   BackwardProblem& problem = call.problem;
   BackwardBuffers& buffers = call.buffers;
   if (!kernel.is_none()) problem.kernel = parse_kernel(kernel);
 
   const auto operand = [&](const char* name, TensorDesc& description) {
-    const Tensor tensor =
-        parse_tensor(kOperation, name, tensors[name], "[batch, heads, tokens, dim]");
+    const Tensor tensor = forward.axes.parse(kOperation, name, tensors[name]);
     description = tensor.description;
     return tensor.data;
   };

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "arguments.hpp"
 #include "foveal/attention.hpp"
 
 namespace foveal::python {
@@ -11,8 +12,9 @@ namespace foveal::python {
 /// An attention call as Python described it.
 struct Call {
   AttentionProblem problem;
-  AttentionBuffers inputs;     ///< Has an output only if the caller gave one.
-  bool deterministic = false;  ///< Only the backward pass has a choice.
+  AttentionBuffers inputs;                     ///< Has an output only if the caller gave one.
+  bool deterministic = false, merged = false;  ///< For the backward pass.
+  Axes axes;
 };
 
 std::string parse_kernel(nanobind::handle object);

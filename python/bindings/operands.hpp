@@ -52,11 +52,11 @@ class NamedArguments {
 
   [[nodiscard]] bool has(const char* name) const { return arguments_.contains(name); }
 
-  /// It has four axes, and may hold codes.
+  /// It has four axes, or those that the argument `axes` names, and may hold codes.
   template <class Operand>
   [[nodiscard]] Operand tokens(const char* name) const {
-    const Tensor parsed =
-        parse_codes(operation_, name, required(name), "[batch, heads, tokens, dim]");
+    const Axes axes = has("axes") ? Axes(text("axes")) : Axes();
+    const Tensor parsed = axes.parse(operation_, name, required(name));
     return {parsed.description, parsed.data};
   }
 

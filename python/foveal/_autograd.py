@@ -38,7 +38,7 @@ class _Attention(torch.autograd.Function):
         route = _operators.attend if _operators.are_needed(tensors) else _direct.attend
         if route is _direct.attend and values.get("precision", "exact") != "exact":
             # A hook may save the tensors in a layout for which another kernel would have run.
-            plan = _direct.call_of(_direct.unpacked(tensors), values).plan()
+            plan = _direct.call_of(_direct.unpacked(tensors, values), values).plan()
             values = values | {"kernel": plan.kernel}
         out, lse = route(tensors, values)
         ctx.names, ctx.values = names, values
@@ -55,7 +55,7 @@ class _Attention(torch.autograd.Function):
         needed = dict(zip(ctx.names, ctx.needs_input_grad[2:], strict=True))
         wanted = [name for name in ctx.names if needed[name] or name in OPERANDS]
         route = _operators.backward if _operators.are_needed(tensors) else _direct.backward
-        gradients = _first_order(
+        gradients = first_order(
             "attention", lambda: route(tensors, ctx.values, wanted), list(tensors.values())
         )
         found = dict(zip(wanted, gradients, strict=True))
@@ -76,7 +76,7 @@ class _Merge(torch.autograd.Function):
         tensors = _name_merge_backward(*arguments)
         needed = _operators.are_needed(tensors)
         route = _operators.merge_backward if needed else _direct.merge_backward
-        gradients = _first_order("merge", lambda: route(*arguments), list(tensors.values()))
+        gradients = first_order("merge", lambda: route(*arguments), list(tensors.values()))
         return None, *gradients
 
 
@@ -90,7 +90,7 @@ def _name_merge_backward(
     return name_parts(outputs, lses) | {"grad_out": grad_out, "grad_lse": grad_lse}
 
 
-def _first_order(
+def first_order(
     operation: str, compute: Callable[[], list[Tensor]], sources: list[Tensor]
 ) -> Sequence[Tensor]:
     """Gradients that raise if they are differentiated.
@@ -100,24 +100,32 @@ def _first_order(
     """
     if not torch.is_grad_enabled():
         return compute()
-    gradients: Sequence[Tensor] = _FirstOrder.apply(operation, compute, *sources)
-    return gradients
+    refusal = (
+        f"{operation}: there is no double backward. Detach the first gradients, or use PyTorch's "
+        "own operations where second derivatives are needed."
+    )
+    return without_backward(refusal, compute, sources)
 
 
-class _FirstOrder(torch.autograd.Function):
+def without_backward(
+    refusal: str, compute: Callable[[], list[Tensor]], sources: list[Tensor]
+) -> Sequence[Tensor]:
+    """Results that raise `refusal` if a gradient reaches them."""
+    results: Sequence[Tensor] = _NoBackward.apply(refusal, compute, *sources)
+    return results
+
+
+class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, operation: str, compute: Callable[[], list[Tensor]], *sources: Tensor
+        ctx: Any, refusal: str, compute: Callable[[], list[Tensor]], *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.operation = operation
+        ctx.refusal = refusal
         return tuple(compute())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise UnsupportedError(
-            f"{ctx.operation}: there is no double backward. Detach the first gradients, or use "
-            "PyTorch's own operations where second derivatives are needed."
-        )
+        raise UnsupportedError(ctx.refusal)
 
 
 def _register_attention(operator: str) -> None:

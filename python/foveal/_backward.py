@@ -41,6 +41,7 @@ class BackwardOptions(SharedOptions, total=False):
     grad_v: Tensor | None
     kernel: str | None
     forward_kernel: str | None
+    merged: bool
 
 
 _KEYWORDS = frozenset(BackwardOptions.__annotations__)
@@ -58,8 +59,7 @@ def attention_backward(
     """The gradients of `out, lse = attention(q, k, v, return_lse=True, **options)`.
 
     Pass the options of that call, with its `dropout_state` if it had dropout, but without `out`,
-    `out_dtype` and `generator`. `out` and `lse` must be that call's own, not merged ones. The
-    gradients cannot themselves be differentiated.
+    `out_dtype` and `generator`. The gradients cannot themselves be differentiated.
 
     Args:
         grad_out: Of out's shape and type, with any strides.
@@ -69,6 +69,8 @@ def attention_backward(
             one tensor. By default they have q's type, or bfloat16 for FP8 inputs.
         kernel: Forces a backward kernel by the name that `explain_backward` gives it.
         forward_kernel: The forward call's `kernel`.
+        merged: Whether `out` and `lse` may come from `merge`, over more keys than k has. The
+            gradient of q is then these keys' share. Otherwise they must be that call's own.
     """
     tensors, values, wanted = _sort(grad_out, q, k, v, out, lse, options)
     check_tensors(_NAME, tensors)
@@ -114,8 +116,9 @@ def _sort(
             operands[name] = tensor
     terms, kernel = options.pop("terms", ()), options.pop("kernel", None)
     options["kernel"] = options.pop("forward_kernel", None)
+    merged = options.pop("merged", False)
     tensors, values = sort_arguments(operands, True, options)
-    values["backward_kernel"] = kernel
+    values |= {"backward_kernel": kernel, "merged": merged}
     present = [name for name in _TERMS if name in tensors]
     if isinstance(terms, str) or any(name not in present for name in terms):
         raise InvalidArgumentError(

@@ -32,6 +32,13 @@ _append = Operation(
     f"""{_BOOKS}, {_STORES}, Tensor k, Tensor v, Tensor? q, Tensor(h!) key_lengths,
     Tensor(i!)? rotated_q""",
 )
+write = Operation(
+    "cache_write",
+    """Tensor(a!) keys, Tensor(b!) values, Tensor lengths, Tensor? page_table, Tensor? cache_index,
+    Tensor? key_starts, Tensor? cos, Tensor? sin, bool interleaved, bool queries_advance, Tensor k,
+    Tensor v, Tensor q, Tensor(c!) key_lengths, Tensor(d!)? rotated_q, str axes""",
+)
+"""Appends to a cache whose books the caller keeps."""
 _truncate = Operation("cache_truncate", f"{_BOOKS}, Tensor length")
 
 

@@ -8,6 +8,7 @@ TensorFields: TypeAlias = tuple[int, Sequence[int], Sequence[int], str, str, int
 class Call:
     output_shape: list[int]
     output_strides: list[int]
+    lse_shape: tuple[int, int, int]
     output_dtype: str
     def plan(self) -> Plan: ...
     def explain(self) -> Explanation: ...
@@ -143,6 +144,7 @@ NamedResources: TypeAlias = tuple[int, int, Callable[[int], int]]
 NamedFunction: TypeAlias = Callable[[str, dict[str, object], NamedResources], None]
 
 cache_append: NamedFunction
+cache_write: NamedFunction
 cache_truncate: NamedFunction
 fp8_convert: NamedFunction
 fp8_gemm: NamedFunction

@@ -39,7 +39,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the log-sum-exp if it was asked for. `peaks` goes with `with_peaks`."""
     if "k" not in tensors:
-        tensors = unpacked(tensors)
+        tensors = unpacked(tensors, values)
     call = call_of(tensors, values, staged)
     plan = call.plan()
     q = staged["q"]._words if staged and "q" in staged else tensors["q"]
@@ -50,7 +50,7 @@ def attend(
     else:
         # Autograd may have saved the old values, and must learn that they are gone.
         torch.autograd.graph.increment_version(out)
-    lse = new_lse(out) if values.get("return_lse") else None
+    lse = q.new_empty(call.lse_shape, dtype=torch.float32) if values.get("return_lse") else None
     workspace_bytes = plan.workspace_bytes
     workspace = q.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
     plan.run(
@@ -59,12 +59,12 @@ def attend(
     return out, lse
 
 
-def unpacked(tensors: Tensors, prefix: str = "") -> Tensors:
+def unpacked(tensors: Tensors, values: Values, prefix: str = "") -> Tensors:
     """With views of q, k and v, or of their gradients, in place of a packed tensor."""
     tensors = tensors.copy()
     for name in ("kv", "qkv"):
         if prefix + name in tensors:
-            parts = tensors.pop(prefix + name).unbind()
+            parts = tensors.pop(prefix + name).unbind(-3 if "axes" in values else 0)
             tensors.update({prefix + letter: x for letter, x in zip(name, parts, strict=True)})
     return tensors
 
@@ -133,7 +133,8 @@ def _has_aligned_rows(x: Tensor) -> bool:
 
 def _backward_call_of(tensors: Tensors, values: Values, gradients: Tensors) -> _core.BackwardCall:
     """The call holds only addresses, so the tensors must outlive it."""
-    tensors = unpacked(unpacked(tensors | {f"grad_{n}": x for n, x in gradients.items()}), "grad_")
+    tensors = tensors | {f"grad_{name}": x for name, x in gradients.items()}
+    tensors = unpacked(unpacked(tensors, values), values, "grad_")
     tensors["out"] = tensors.pop("output")
     own = [name for name in tensors if name in ("lse", "score_amax") or name.startswith("grad_")]
     fields = {name: describe(tensors.pop(name)) for name in own}

@@ -25,7 +25,7 @@ _OPTIONS = """
     bool? return_lse=None, ScalarType? out_dtype=None, str? kernel_name=None,
     Tensor? mask_summary=None, Scalar? dropout=None, Tensor? dropout_state=None,
     bool? deterministic=None, bool? with_backward=None, Scalar? workspace_limit=None,
-    bool? whole_heads=None
+    bool? whole_heads=None, bool? unsplit_keys=None, bool? merged=None, str? axes=None
 """
 _CACHE_OPTIONS = """
     Tensor? key_starts=None, Tensor? cache_index=None, Tensor? page_table=None,
@@ -150,21 +150,22 @@ def parse(operator: str, given: Sequence[Any]) -> tuple[Tensors, Values]:
 
 def fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     """The core's `output_like` on symbolic sizes. The core validates the call when it runs."""
-    tensors = _direct.unpacked(tensors)
+    tensors, axes = _direct.unpacked(tensors, values), values.get("axes", "bhtd")
     q, v, out = tensors["q"], tensors["v"], tensors.get("out")
-    if q.ndim != 4 or v.ndim != 4:
+    if q.ndim != len(axes) or v.ndim != len(axes):
         raise InvalidArgumentError(
             "attention: q and v need four axes. View them as [batch, heads, tokens, dim]."
         )
     if out is None:
-        heads_inside_tokens = q.stride(1) != 0 and q.stride(1) < q.stride(2)
+        heads_inside_tokens = axes == "bhtd" and q.stride(1) != 0 and q.stride(1) < q.stride(2)
         out = torch.empty_permuted(
-            (*q.shape[:3], v.shape[3] * (8 if v.dtype == torch.int32 else 1)),
-            (0, 2, 1, 3) if heads_inside_tokens else (0, 1, 2, 3),
+            (*q.shape[:-1], v.shape[-1] * (8 if v.dtype == torch.int32 else 1)),
+            (0, 2, 1, 3) if heads_inside_tokens else tuple(range(q.ndim)),
             dtype=values.get("out_dtype", torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype),
             device=q.device,
         )
-    return out, _direct.new_lse(q) if values.get("return_lse") else None
+    rows = [q.shape[axes.index(axis)] if axis in axes else 1 for axis in "bht"]
+    return out, q.new_empty(rows, dtype=torch.float32) if values.get("return_lse") else None
 
 
 def _fake_prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Tensor, Tensor]:

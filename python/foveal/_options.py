@@ -17,7 +17,8 @@ Precision: TypeAlias = Literal["exact", "balanced", "fast"]
 Corner: TypeAlias = Literal["top_left", "bottom_right"]
 Causal: TypeAlias = bool | Corner
 
-# The arguments of a call that were given, under the core's names.
+# The arguments of a call that were given, under the core's names. With the value `axes`, such as
+# "bthd", the operands have their axes in that order, and a packed one has its parts at axis -3.
 Tensors: TypeAlias = dict[str, Tensor]
 Values: TypeAlias = dict[str, Any]
 

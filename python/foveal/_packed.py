@@ -71,5 +71,5 @@ def attention_packed(
             f"View it as [{len(name)}, batch, heads, tokens, dim], with permute()."
         )
     return attend(
-        tensors if needs_gradients else _direct.unpacked(tensors), values, needs_gradients
+        tensors if needs_gradients else _direct.unpacked(tensors, values), values, needs_gradients
     )

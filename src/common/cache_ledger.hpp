@@ -14,6 +14,7 @@ enum class Fault {
   none,
   no_room,
   no_pages,
+  no_position,
   bad_row,
   repeated_row,
   bad_offsets,
@@ -110,7 +111,14 @@ class Audit {
 /// Where the new tokens of a sequence go.
 struct Claim {
   int first_key;   ///< -1 if the call was refused.
-  int first_page;  ///< In the stack, of those that it gains.
+  int first_page;  ///< In the stack, of those that it gains. -1 if the table has them already.
+};
+
+/// The books of a cache whose owner keeps them. Its Ledger has only `places` and `room`.
+struct OwnersBooks {
+  ElementView lengths, starts;  ///< [sequences]
+  int new_keys;
+  int last_turned;  ///< The longest that a sequence may be for the rotary tables to reach.
 };
 
 struct ClaimPass {
@@ -118,10 +126,62 @@ struct ClaimPass {
   Sequences sequences;  ///< Their queries are the new tokens.
   Claim* claims;
   ElementView key_lengths;  ///< int32
+  OwnersBooks owners;
+
+  [[nodiscard]] FOVEAL_INLINE bool has_ledger() const { return !owners.lengths.present; }
+
+  FOVEAL_INLINE void grant(int sequence, Claim claim, int key_length) const {
+    claims[sequence] = claim;
+    *reinterpret_cast<int*>(key_lengths.at(0, 0, 0, sequence)) = key_length;
+  }
+
+  /// Its queries become NaN, which shows only if each of them sees a key.
+  FOVEAL_INLINE void refuse(int sequence, int old) const {
+    grant(sequence, {-1, 0},
+          smaller(larger(old, sequences.at(sequence).mask.queries), ledger.room));
+  }
 };
+
+struct Objection {
+  Fault fault = Fault::none;
+  i64 figure = 0;
+};
+
+/// To appending to a sequence in the owner's books.
+FOVEAL_INLINE Objection objection_to(const ClaimPass& pass, int sequence) {
+  const OwnersBooks& books = pass.owners;
+  const KeyPlaces& places = pass.ledger.places;
+  const int row = places.row_of(sequence, sequence);
+  if (places.index.present && places.index.integer(sequence) != row)
+    return {Fault::bad_row, places.index.integer(sequence)};
+  const i64 old = books.lengths.integer(sequence);
+  if (old < 0 || old > pass.ledger.room) return {Fault::bad_length, old};
+  const i64 end = old + books.new_keys;
+  if (end > pass.ledger.room) return {Fault::no_room, end};
+  if (old > books.last_turned) return {Fault::no_position, old};
+  const i64 start = books.starts.present ? books.starts.integer(sequence) : 0;
+  if (start < 0 || start > end) return {Fault::bad_offsets, start};
+  const int key = places.first_without_page(row, int(old), int(end));
+  return key == end ? Objection{} : Objection{Fault::bad_page, places.entry_of(row, key)};
+}
+
+template <class Team>
+FOVEAL_INLINE void follow_owners_books(const ClaimPass& pass, int member) {
+  const OwnersBooks& books = pass.owners;
+  for (int i = member; i < pass.sequences.count; i += Team::kSize) {
+    if (objection_to(pass, i).fault != Fault::none) {
+      pass.refuse(i, 0);
+      continue;
+    }
+    const int old = int(books.lengths.integer(i));
+    const int start = books.starts.present ? int(books.starts.integer(i)) : 0;
+    pass.grant(i, {old, -1}, old + books.new_keys - start);
+  }
+}
 
 template <class Team>
 FOVEAL_INLINE void keep_books(const ClaimPass& pass, Tally& tally, int member) {
+  if (!pass.has_ledger()) return follow_owners_books<Team>(pass, member);
   const Ledger& ledger = pass.ledger;
   const Sequences& sequences = pass.sequences;
   const Audit<Team> audit(ledger, int(sequences.count), tally, member);
@@ -145,18 +205,12 @@ FOVEAL_INLINE void keep_books(const ClaimPass& pass, Tally& tally, int member) {
 
   const bool refused = tally.faults != 0;
   audit.for_own_sequences([&](int i, int row) {
-    int& key_length = *reinterpret_cast<int*>(pass.key_lengths.at(0, 0, 0, i));
     const int old = ledger.length_of(row);
-    if (refused) {
-      pass.claims[i] = {-1, 0};
-      // Its queries become NaN, which shows only if each of them sees a key.
-      key_length = smaller(larger(old, sequences.at(i).mask.queries), ledger.room);
-      return;
-    }
+    if (refused) return pass.refuse(i, old);
     const int length = old + sequences.at(i).mask.queries;
-    pass.claims[i] = {
-        old, used + Team::add(tally.handed_out, ledger.pages_for(length) - ledger.pages_for(old))};
-    key_length = ledger.lengths[row] = length;
+    const int gained = ledger.pages_for(length) - ledger.pages_for(old);
+    pass.grant(i, {old, used + Team::add(tally.handed_out, gained)}, length);
+    ledger.lengths[row] = length;
   });
   if (member == 0 && !refused) ledger.head->used_pages = used + tally.pages;
 }

@@ -13,7 +13,7 @@ namespace foveal::cache {
 struct Transfer {
   ElementView source;
   StoredTokens target;
-  Divisor heads, groups;
+  Divisor tokens, heads, groups;
   int items = 0;
 };
 
@@ -28,7 +28,7 @@ struct RotaryTables {
 struct TokenPass {
   ClaimPass books;
   RotaryTables rotary;
-  Divisor tokens;         ///< Of a batch item.
+  bool queries_advance = true;
   Transfer transfers[3];  ///< By role.
 };
 
@@ -97,7 +97,7 @@ class TokenMover {
   FOVEAL_INLINE TokenMover(const TokenPass& pass, TokenTypes types, int item)
       : pass_(pass), transfer_(pass.transfers[int(kRole)]), types_(types) {
     const int row = item / transfer_.groups, token = row / transfer_.heads;
-    const int batch = token / pass.tokens, own = token % pass.tokens;
+    const int batch = token / transfer_.tokens, own = token % transfer_.tokens;
     group_ = item % transfer_.groups;
     head_ = row % transfer_.heads;
     source_ = transfer_.source.at(batch, head_, own, 0);
@@ -110,7 +110,7 @@ class TokenMover {
     const int step = own - sequence.first_query;
     const Claim claim = pass.books.claims[index];
     if (claim.first_key < 0 || step < 0 || step >= sequence.mask.queries) return;
-    position_ = claim.first_key + step;
+    position_ = claim.first_key + (kRole != Role::query || pass.queries_advance ? step : 0);
     if constexpr (kRole != Role::query) place_ = place_in_cache(index, claim);
   }
 
@@ -163,7 +163,8 @@ class TokenMover {
     const KeyPlaces& places = ledger.places;
     const int row = places.row_of(sequence, sequence), column = position_ >> places.page_log2;
     const int gained = column - ledger.pages_for(claim.first_key);
-    if (!places.table.present || gained < 0) return places.at(row, position_);
+    if (!places.table.present || gained < 0 || claim.first_page < 0)
+      return places.at(row, position_);
     const KeyPlace place = places.in_page(ledger.page_at(claim.first_page + gained), position_);
     if (kRole == Role::key && place.token == 0 && head_ == 0 && group_ == 0)
       ledger.entry(row, column) = place.item;

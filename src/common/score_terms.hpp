@@ -11,6 +11,10 @@
 
 namespace foveal {
 
+/// From here on, a log-sum-exp's rounding moves its row's weights by 0.1%. A backward pass then
+/// sums the row again, even if it may be a merged one, which it otherwise has to trust.
+inline constexpr float kUnusableLse = 0x1p14F;
+
 /// Indices into the caller's tensors.
 struct ScorePlace {
   i64 batch, head;

@@ -1,7 +1,6 @@
 #include "foveal/cache.hpp"
 
-#include <bit>
-
+#include "core/cache_faults.hpp"
 #include "core/cache_layout.hpp"
 #include "core/call_checks.hpp"
 #include "core/problem.hpp"
@@ -11,7 +10,6 @@
 namespace foveal::cache {
 namespace {
 
-constexpr const char* kOperation = "KVCache";
 constexpr int64_t kHeadWords = sizeof(LedgerHead) / sizeof(int);
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
@@ -26,6 +24,9 @@ class CacheChecks : public CallChecks {
  public:
   CacheChecks(const Books& books, const Resources& resources)
       : CallChecks(kOperation, "the cache", books.lengths.tensor.device, resources.cpu_threads) {}
+  CacheChecks(const Append& call, const Resources& resources)
+      : CallChecks(std::holds_alternative<Books>(call.books) ? kOperation : kOwnersOperation,
+                   "the cache", call.keys.codes.tensor.device, resources.cpu_threads) {}
 
   void shape(const std::string& name, const TensorDesc& tensor, const Shape& needed,
              const char* axes) const {
@@ -87,15 +88,37 @@ class CacheChecks : public CallChecks {
                             static_cast<int>(row_keys(key, table)))};
   }
 
-  ElementView source(const char* name, const Input& operand, const TensorDesc& key) {
+  /// `store` holds the keys.
+  Ledger ledger(const Places& given, int64_t count, const TensorDesc& store) {
+    const ElementView index = integers("cache_index", given.cache_index, count);
+    extent("the stored k", store);
+    OptionalTensor table;
+    if (given.page_table) {
+      table = given.page_table->tensor;
+      check_page_table(*this, store, *table, std::nullopt);
+      read("page_table", *given.page_table);
+    }
+    const int64_t rows = table ? table->tokens() : store.batch();
+    if ((index.present ? count > 0 && rows == 0 : rows != count) ||
+        larger(rows, store.batch()) > kMaxCount) {
+      reject("the call has ", count, " sequences, but the cache has ", rows,
+             ". Pass a row for each, or indices.");
+    }
+    return {.places = key_places(store, table, table ? given.page_table->data : nullptr, index),
+            .room = static_cast<int>(row_keys(store, table))};
+  }
+
+  ElementView source(const char* name, const Input& operand, const TensorDesc& key,
+                     bool any_tokens = false) {
     const TensorDesc& tensor = operand.tensor;
     floating(name, tensor);
     if (tensor.dtype != key.dtype) {
       reject(name, " is ", name_of(tensor.dtype), " but k is ", name_of(key.dtype),
              ". Convert them to one type.");
     }
-    shape(name, tensor, {key.batch(), tensor.heads(), key.tokens(), tensor.dim()},
-          "as many tokens as k has");
+    shape(name, tensor,
+          {key.batch(), tensor.heads(), (any_tokens ? tensor : key).tokens(), tensor.dim()},
+          "as many sequences and as many tokens as k has");
     return read(name, operand);
   }
 
@@ -145,15 +168,35 @@ class CacheChecks : public CallChecks {
     return {source,
             stored_tokens(codes, store.codes.data, coefficients,
                           coefficients ? store.coefficients->data : nullptr),
-            Divisor(static_cast<int>(given.heads())), Divisor(static_cast<int>(groups)),
+            Divisor(larger(1, static_cast<int>(given.tokens()))),
+            Divisor(static_cast<int>(given.heads())),
+            Divisor(static_cast<int>(groups)),
             static_cast<int>(work)};
   }
 };
 
+/// Fills in where the tokens go, by the owner's books.
+void place(const Append& call, const Places& places, CacheChecks& checks, TokenPass& pass) {
+  if (call.offsets) checks.reject("packed tokens need a ledger. Pass a batch item for each.");
+  const int64_t count = count_of(call), keys = call.key.tensor.tokens();
+  const int64_t queries = call.query ? call.query->tensor.tokens() : 0;
+  const int64_t turned =
+      larger(keys, places.queries_advance ? queries : smaller<int64_t>(queries, 1));
+  const int64_t positions = call.rotary ? call.rotary->cos.tensor.tokens() : 2 * kMaxCount;
+  pass.queries_advance = places.queries_advance;
+  pass.books.sequences.queries = static_cast<int>(larger(keys, queries));
+  pass.books.owners = {.lengths = checks.integers("the lengths", places.lengths, count),
+                       .starts = checks.integers("key_starts", places.key_starts, count),
+                       .new_keys = static_cast<int>(keys),
+                       .last_turned = clamped(positions - turned, -1, kMaxCount)};
+  pass.books.ledger = checks.ledger(places, count, call.keys.codes.tensor);
+}
+
 TokenPass pass_of(const Append& call, const Resources& resources) {
   const TensorDesc& key = call.key.tensor;
   const int64_t count = count_of(call);
-  CacheChecks checks(call.books, resources);
+  const Books* const own_books = std::get_if<Books>(&call.books);
+  CacheChecks checks(call, resources);
   if (call.offsets && key.batch() != 1) {
     checks.reject("packed sequences need a batch of 1, but k is ", bracketed(key.shape),
                   ". View the tokens as [1, heads, total, dim].");
@@ -164,19 +207,23 @@ TokenPass pass_of(const Append& call, const Resources& resources) {
 
   const ElementView keys = checks.source("k", call.key, key),
                     values = checks.source("v", call.value, key);
-  const ElementView queries = call.query ? checks.source("q", *call.query, key) : ElementView{};
+  const ElementView queries =
+      call.query ? checks.source("q", *call.query, key, own_books == nullptr) : ElementView{};
   if (call.query && call.query->tensor.dim() != key.dim())
     checks.reject("q has ", call.query->tensor.dim(), " channels but k has ", key.dim(),
                   ". Pass the same head dim.");
-  TokenPass pass{.rotary = call.rotary ? checks.tables(*call.rotary, key.dim()) : RotaryTables{},
-                 .tokens = Divisor(larger(1, static_cast<int>(key.tokens())))};
+  TokenPass pass{.rotary = call.rotary ? checks.tables(*call.rotary, key.dim()) : RotaryTables{}};
   ClaimPass& books = pass.books;
   books.sequences = {.count = count,
                      .queries = static_cast<int>(key.tokens()),
                      .query_offsets = checks.integers("cu_seqlens", call.offsets, count + 1)};
-  books.ledger = checks.ledger(call.books, count);
-  if (call.rotary)
-    books.ledger.room = clamped(call.rotary->cos.tensor.tokens(), 0, books.ledger.room);
+  if (own_books != nullptr) {
+    books.ledger = checks.ledger(*own_books, count);
+    if (call.rotary)
+      books.ledger.room = clamped(call.rotary->cos.tensor.tokens(), 0, books.ledger.room);
+  } else {
+    place(call, std::get<Places>(call.books), checks, pass);
+  }
   books.claims = static_cast<Claim*>(resources.workspace);
   checks.dtype("key_lengths", call.key_lengths.tensor, {DType::int32});
   checks.vector("key_lengths", call.key_lengths.tensor, count);
@@ -184,22 +231,17 @@ TokenPass pass_of(const Append& call, const Resources& resources) {
 
   const KeyPlaces& places = books.ledger.places;
   const int64_t items = places.table.present ? places.pages : places.rows;
+  const int64_t tokens =
+      own_books != nullptr ? own_books->page_size : call.keys.codes.tensor.tokens();
   auto& [query_transfer, key_transfer, value_transfer] = pass.transfers;
-  key_transfer = checks.transfer("k", key, keys, call.keys, items, call.books.page_size);
-  value_transfer =
-      checks.transfer("v", call.value.tensor, values, call.values, items, call.books.page_size);
+  key_transfer = checks.transfer("k", key, keys, call.keys, items, tokens);
+  value_transfer = checks.transfer("v", call.value.tensor, values, call.values, items, tokens);
   if (call.query && call.rotated_query) {
-    query_transfer = checks.transfer("q", call.query->tensor, queries, {*call.rotated_query},
-                                     key.batch(), key.tokens());
+    const TensorDesc& query = call.query->tensor;
+    query_transfer =
+        checks.transfer("q", query, queries, {*call.rotated_query}, key.batch(), query.tokens());
   }
   return pass;
-}
-
-/// A CPU reports at once, and so leaves no refusal behind.
-void report(LedgerHead& head) {
-  const auto status = std::bit_cast<Status>(head);
-  head = {head.used_pages};
-  check(status);
 }
 
 }  // namespace
@@ -212,8 +254,9 @@ void append(const Append& call, const Resources& resources) {
   const TokenPass pass = pass_of(call, resources);
   if (const Device device = call.key.tensor.device; device.kind == DeviceKind::cuda)
     return cuda::append(pass, device.index, resources.stream);
+  if (!pass.books.has_ledger()) check_owners_books(pass.books);
   cpu::keep_books(pass.books);
-  report(*pass.books.ledger.head);
+  if (pass.books.has_ledger()) report(*pass.books.ledger.head);
   cpu::move_tokens(pass, resources.cpu_threads);
 }
 
@@ -227,41 +270,6 @@ void truncate(const Books& books, const Input& lengths, const Resources& resourc
     return cuda::truncate(pass, device.index, resources.stream);
   cpu::keep_books(pass);
   report(*pass.ledger.head);
-}
-
-void check(const Status& status) {
-  const auto head = std::bit_cast<LedgerHead>(status);
-  const auto refuse = [&](ErrorCode code, const auto&... parts) {
-    fail(code, kOperation, ": ", parts..., " The cache is as it was before that call.");
-  };
-  const int sequence = head.sequence, figure = head.figure;
-  using enum ErrorCode;
-  switch (head.fault) {
-    case Fault::none:
-      return;
-    case Fault::no_room:
-      return refuse(cache_full, "sequence ", sequence, " of a call would have ", figure,
-                    " tokens, beyond max_tokens. Truncate it, or use a larger cache.");
-    case Fault::no_pages:
-      return refuse(cache_full, "a call needs ", figure, " more pages than the ", head.used_pages,
-                    " in use, and so many are not free. Truncate a sequence, or use more pages.");
-    case Fault::bad_row:
-      return refuse(invalid_argument, "sequences[", sequence, "] is ", figure,
-                    ". Name one that the cache has.");
-    case Fault::repeated_row:
-      return refuse(invalid_argument, "sequences holds ", figure,
-                    " twice. Name each at most once.");
-    case Fault::bad_offsets:
-      return refuse(invalid_argument, "cu_seqlens holds ", figure, " for sequence ", sequence,
-                    ". Pass offsets that do not fall, and lie within the tokens.");
-    case Fault::bad_length:
-      return refuse(invalid_argument, "the length of sequence ", sequence, " of a call is ", figure,
-                    ". Keep lengths between 0 and max_tokens.");
-    case Fault::bad_page:
-      return refuse(invalid_argument, "sequence ", sequence, " of a call has page ", figure,
-                    ", which the cache lacks. Do not write to its page_table.");
-  }
-  refuse(invalid_argument, "the ledger is damaged. Use a new cache.");
 }
 
 }  // namespace foveal::cache

@@ -16,6 +16,7 @@ namespace foveal {
   if (problem.dropout > 0) return refuse("has no dropout");
   if (problem.with_peaks) return refuse("finds no peak weights");
   if (problem.whole_heads) return refuse("splits heads, but whole_heads is set");
+  if (problem.unsplit_keys) return refuse("splits the keys, which the call forbids");
   return std::nullopt;
 }
 

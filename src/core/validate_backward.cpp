@@ -102,6 +102,10 @@ void validate(const BackwardProblem& problem) {
     fail(ErrorCode::unsupported, "attention_backward: there is no backward pass with ", feature,
          ". Pass plain k and v.");
   }
+  if (problem.merged && forward.precision != Precision::exact) {
+    fail(ErrorCode::unsupported, "attention_backward: merged results cannot be computed again, ",
+         "as those of an 8-bit kernel may have to be. Pass precision=\"exact\".");
+  }
   if (forward.lse_only_merged) kCheck.reject("it needs a true log-sum-exp. Unset lse_only_merged.");
   if (!forward.with_lse) {
     kCheck.reject("the forward problem returns no log-sum-exp. Set with_lse in both passes.");

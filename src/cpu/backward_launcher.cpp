@@ -27,7 +27,8 @@ Call backward_call_of(const BackwardProblem& problem, const BackwardBuffers& buf
                     .lse = problem.optional.lse ? buffers.optional.lse : nullptr,
                     .mask = view_if_any(problem.optional.mask, buffers.optional.mask),
                     .bias = view_if_any(problem.optional.bias, buffers.optional.bias),
-                    .score_amax = buffers.optional.score_amax};
+                    .score_amax = buffers.optional.score_amax,
+                    .merged = problem.merged};
   return call;
 }
 

@@ -32,6 +32,7 @@ struct Gradients {
   ElementView mask, bias;  ///< Added to, if they are wanted.
   float* score_amax;       ///< Null if it is not wanted.
   float* row_terms;        ///< Written like the log-sum-exp, unless null.
+  bool merged;
 };
 
 /// One attention call. The addresses are null while it is being planned.

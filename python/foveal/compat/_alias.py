@@ -32,6 +32,8 @@ class _Package:
 # Ours is the module of the same name in _HOME.
 _PACKAGES = {
     "sageattention": _Package("2.2.0", hosts=("diffusers", "comfy.ldm.modules.attention")),
+    "flash_attn": _Package("2.8.3", hosts=("diffusers", "comfy.ldm.modules.attention")),
+    "xformers": _Package("0.0.31", hosts=("diffusers", "comfy.model_management")),
 }
 
 

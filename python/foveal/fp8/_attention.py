@@ -94,7 +94,7 @@ def attention(
         "out_dtype": out_dtype if is_plain else torch.float32,
         "with_peaks": True,
     }
-    tensors = _direct.unpacked(tensors)
+    tensors = _direct.unpacked(tensors, values)
     peaks = _direct.new_lse(tensors["q"])
     out, lse = _direct.attend(tensors, values, peaks=peaks)
     assert lse is not None

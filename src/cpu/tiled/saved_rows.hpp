@@ -9,6 +9,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 class SavedRows {
  public:
   void read_lse(const Call& call, const QueryRows& rows) {
+    coarse_lse_ = call.gradients.merged ? kUnusableLse : kCoarseLse;
     for (int row = 0; row < kLanes; ++row) {
       lse_[row] = row < rows.count() ? call.lse[rows.index(row)] : -kInfinity;
     }
@@ -43,9 +44,8 @@ class SavedRows {
   }
 
   /// Whether the log-sum-exp is too large to hold the row's sum, which must then be found again.
-  /// At the bound, its rounding changes the weights by 2^-17.
   [[nodiscard]] bool is_coarse(int row) const {
-    return !is_blind(row) && (lse_[row] > 256 || lse_[row] < -256);
+    return !is_blind(row) && (lse_[row] > coarse_lse_ || lse_[row] < -coarse_lse_);
   }
 
   void set_level(int row, Level level) {
@@ -65,10 +65,13 @@ class SavedRows {
   [[nodiscard]] FOVEAL_INLINE Floats lse_gradients() const { return load(lse_gradient_); }
 
  private:
+  static constexpr float kCoarseLse = 256;  ///< Its rounding changes the weights by 2^-17.
+
   [[nodiscard]] bool is_blind(int row) const { return lse_[row] == -kInfinity; }
 
   float lse_[kLanes], row_term_[kLanes], lse_gradient_[kLanes];
   float top_[kLanes], unit_log2_[kLanes], offset_log2_[kLanes];
+  float coarse_lse_;
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -107,7 +107,8 @@ void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* 
       .row_terms = row_terms_.in(buffers.workspace),
       .masses = has_added_term(forward) ? masses_.in(buffers.workspace) : nullptr,
       .only_if = only_if,
-      .score_amax = buffers.optional.score_amax};
+      .score_amax = buffers.optional.score_amax,
+      .merged = problem_.merged};
   const auto sum = [&](SumOf target, const std::optional<TensorDesc>& result, const void* address) {
     if (!result || result->empty()) return;
     params.sum = sum_of(target, forward, *result, address);

@@ -73,6 +73,7 @@ struct GeneralBackwardParams {
   const u32* only_if;  ///< If given, the launches do nothing while it holds 0.
   GeneralSum sum;
   float* score_amax;  ///< May be null.
+  bool merged;
 };
 
 }  // namespace foveal::cuda
