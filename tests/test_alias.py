@@ -59,6 +59,24 @@ def test_imports_and_version_checks_find_ours(with_real_package):
     run_python(code, **with_real_package)
 
 
+def test_nested_modules_and_the_checks_of_transformers_find_ours():
+    code = """
+        from importlib import metadata
+        import foveal
+        for name in ("xformers", "flash_attn"):
+            foveal.compat.alias(name)
+        import xformers.ops.fmha.attn_bias, flash_attn.bert_padding
+        from xformers.ops.fmha.common import Inputs
+        from foveal.compat.xformers import ops
+        assert xformers.ops is ops and Inputs is ops.fmha.Inputs
+        assert flash_attn.bert_padding.__name__ == "foveal.compat.flash_attn.bert_padding"
+        assert metadata.packages_distributions()["flash_attn"] == ["flash_attn"]
+        print(metadata.version("flash-attn"), flash_attn.__version__)
+        print(metadata.version("xformers"), xformers.__version__)
+    """
+    assert run_python(code).split() == ["2.8.3", "2.8.3", "0.0.31", "0.0.31"]
+
+
 def test_the_real_package_is_neither_shadowed_nor_replaced_once_imported(with_real_package):
     code = """
         import sys

@@ -93,6 +93,12 @@ def test_bench_times_decoding(command, device):
     assert "takes plain shapes" in command(*QUICK_BENCH, "--decode", status=1)
 
 
+def test_bench_times_the_host(command, device):
+    results = results_by("call", command("bench", "--host", "--device", device, "--json"))
+    assert {"flash_attn_func", "xFormers, BMK"} < results.keys()
+    assert all(x["native_us"] > 0 and x["compat_us"] > 0 for x in results.values())
+
+
 @pytest.mark.usefixtures("quick_meters")
 def test_bench_times_staged_calls(command, device):
     arguments = ("bench", "--shapes", "1,2,256,64", "--staging", "--device", device)

@@ -11,6 +11,7 @@ import torch
 
 import foveal
 from foveal import fp8, quantize
+from foveal.compat.flash_attn import flash_attn_with_kvcache
 from support.caches import cache_of
 from support.features import additive, integers, normal, offsets, random_mask, slopes
 from support.fp8 import E4M3, E5M2, scalar
@@ -165,13 +166,21 @@ def overfill_cache():
     cache.truncate([1, 0])
 
 
+def write_by_garbage_books():
+    q, k, v = (x.transpose(1, 2) for x in random_inputs("cuda", 5, 16, batch=3, dim=32))
+    garbage, tables = mask_and_offsets()[2], normal("cuda", 2, 20, 8)
+    for lengths in (garbage[:3], integers("cuda", [0, 13, 30])):
+        table = integers("cuda", [[2, 9], [0, 1], [-1, 2**30]])
+        flash_attn_with_kvcache(q, k, v, q, q, *tables, cache_seqlens=lengths, block_table=table)
+
+
 def cache_jobs():
     readers = [
         (DECODERS[0], 1),
         (DECODERS[0], 9),
         *((k, 70) for k in KERNELS if k.device == "cuda"),
     ]
-    return [(overfill_cache,), *((read_cache, *x) for x in readers)]
+    return [(overfill_cache,), (write_by_garbage_books,), *((read_cache, *x) for x in readers)]
 
 
 SAMPLES = {

@@ -41,6 +41,21 @@ Tensor parse_all_but_dtype(const char* operation, const char* name, nb::handle f
   return tensor;
 }
 
+nb::object without_groups(const char* operation, const char* name, nb::handle fields) {
+  const nb::object shape = fields[1], strides = fields[2];
+  const auto at = [](nb::handle figures, size_t axis) { return nb::cast<int64_t>(figures[axis]); };
+  const bool joins = nb::len(shape) == 5 && std::string_view(name) == "q" && at(shape, 3) != 1;
+  if (nb::len(shape) != 5 || (joins && at(strides, 2) != at(shape, 3) * at(strides, 3))) {
+    fail(ErrorCode::invalid_argument, operation, ": ", name,
+         " has no groups that can be read in place. Flatten its groups and heads.");
+  }
+  return nb::make_tuple(
+      fields[0],
+      nb::make_tuple(shape[0], shape[1], at(shape, 2) * (joins ? at(shape, 3) : 1), shape[4]),
+      nb::make_tuple(strides[0], strides[1], strides[joins ? 3 : 2], strides[4]), fields[3],
+      fields[4], fields[5]);
+}
+
 }  // namespace
 
 std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
@@ -73,20 +88,22 @@ Tensor parse_codes(const char* operation, const char* name, nb::handle fields, c
   return tensor;
 }
 
-Axes::Axes(std::string_view letters) : letters_(letters) {
-  if (letters != kOwn && letters != "bthd" && letters != "thd" && letters != "btd")
+Axes::Axes(std::string_view letters)
+    : grouped_(letters == "btghd"), letters_(grouped_ ? "bthd" : letters) {
+  if (letters_ != kOwn && letters_ != "bthd" && letters_ != "thd" && letters_ != "btd")
     fail(ErrorCode::invalid_argument, "attention: axes is ", letters, ". Leave it unset.");
 }
 
 Tensor Axes::parse(const char* operation, const char* name, nb::handle fields) const {
   if (letters_ == kOwn) return parse_codes(operation, name, fields, "[batch, heads, tokens, dim]");
-  const nb::object shape = fields[1];
+  const nb::object four = grouped_ ? without_groups(operation, name, fields) : nb::borrow(fields);
+  const nb::object shape = four[1];
   if (const size_t rank = letters_.size(); nb::len(shape) != rank) {
     fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(shape)),
          ". View it as [", letters_[0] == 'b' ? "batch, " : "", "tokens, ",
          letters_[rank - 2] == 'h' ? "heads, " : "", "dim].");
   }
-  Tensor tensor = parse_codes(operation, name, fields, nullptr);
+  Tensor tensor = parse_codes(operation, name, four, nullptr);
   TensorDesc& description = tensor.description;
   const TensorDesc given = description;
   for (size_t axis = 0; axis < 4; ++axis) {

@@ -26,6 +26,9 @@ Tensor parse_codes(const char* operation, const char* name, nanobind::handle fie
 
 /// The order in which a caller's q, k, v, coefficients and output have their axes, as letters:
 /// "bthd" is [batch, tokens, heads, dim]. An axis that it lacks has one element.
+///
+/// "btghd" has groups of heads. Those of q must be viewable as one axis, and all else is read at
+/// each group's first head. The output is then "bthd".
 class Axes {
  public:
   explicit Axes(std::string_view letters = kOwn);
@@ -41,6 +44,7 @@ class Axes {
  private:
   static constexpr std::string_view kOwn = "bhtd";
 
+  bool grouped_;
   std::string letters_;
 };
 

@@ -156,6 +156,8 @@ def fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None
         raise InvalidArgumentError(
             "attention: q and v need four axes. View them as [batch, heads, tokens, dim]."
         )
+    if "g" in axes:
+        q, axes = q.flatten(2, 3), "bthd"
     if out is None:
         heads_inside_tokens = axes == "bhtd" and q.stride(1) != 0 and q.stride(1) < q.stride(2)
         out = torch.empty_permuted(

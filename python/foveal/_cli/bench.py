@@ -16,6 +16,7 @@ from foveal._cli import (
     decode_bench,
     first_call,
     fp8_bench,
+    host_bench,
     output,
     passes,
     quantizer_bench,
@@ -32,6 +33,7 @@ _MODES = {
     "staging": staging_bench.run,
     "fp8": fp8_bench.run,
     "decode": decode_bench.run,
+    "host": host_bench.run,
 }
 _TITLE_ENDINGS = {"forward": "", "backward": ", backward", "both": ", forward and backward"}
 
@@ -101,6 +103,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--decode",
         action="store_true",
         help="time how fast a few queries read each layout and type of cache",
+    )
+    parser.add_argument(
+        "--host",
+        action="store_true",
+        help="time the host's share of a small call, native and as flash-attn's or xFormers'",
     )
     arguments.add_json_argument(parser)
     parser.add_argument(

@@ -40,6 +40,15 @@ def wall_ms(run: Run, device: str, calls: int = 1) -> float:
     return 1000 * (time.perf_counter() - start) / calls
 
 
+def host_us(run: Run, device: str, calls: int) -> float:
+    """The same, but without waiting for a GPU to finish."""
+    _synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return 1e6 * (time.perf_counter() - start) / calls
+
+
 def _gpu_mean_ms(run: Run, calls: int) -> float:
     start, end = _events(2)
     start.record()

@@ -12,12 +12,8 @@ import torch
 from foveal._errors import InvalidArgumentError
 from foveal._options import Precision
 
-
-class _Thread(threading.local):
-    precision: Precision | None = None
-
-
-_THREAD = _Thread()
+# Not a subclass with a default, whose instance `torch.compile` would not look at.
+_THREAD = threading.local()
 # The open scopes of all threads.
 _OPEN: list[Precision] = []
 
@@ -32,7 +28,7 @@ def precision(precision: Precision) -> Iterator[None]:
         raise InvalidArgumentError(
             f'precision: {precision!r} is none. Pass "exact", "balanced" or "fast".'
         )
-    outer, _THREAD.precision = _THREAD.precision, precision
+    outer, _THREAD.precision = getattr(_THREAD, "precision", None), precision
     _OPEN.append(precision)
     try:
         yield
@@ -44,7 +40,9 @@ def precision(precision: Precision) -> Iterator[None]:
 def current_precision() -> Precision:
     if not _OPEN:
         return "exact"
-    if _THREAD.precision is not None or torch.compiler.is_dynamo_compiling():
-        return _THREAD.precision or "exact"
+    own: Precision | None = getattr(_THREAD, "precision", None)
+    if own is not None or torch.compiler.is_dynamo_compiling():
+        return own or "exact"
     # On a GPU, a checkpoint's forward pass is repeated by a thread of autograd's own.
-    return (_OPEN or ["exact"])[-1] if torch._C._current_graph_task_id() != -1 else "exact"
+    latest = _OPEN[-1:] if torch._C._current_graph_task_id() != -1 else []
+    return latest[0] if latest else "exact"

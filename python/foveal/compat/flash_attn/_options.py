@@ -27,7 +27,7 @@ def score_values(
     """Adds the slopes to `tensors`."""
     try:
         left, right = window_size
-        if isinstance(window_size, Tensor) or isinstance(left, Tensor) or isinstance(right, Tensor):
+        if type(left) is Tensor or type(right) is Tensor:
             left, right = operator.index(left), operator.index(right)
         sides = None if left < 0 else left, 0 if causal else None if right < 0 else right
     except (TypeError, ValueError):

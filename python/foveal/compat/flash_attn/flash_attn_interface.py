@@ -206,7 +206,7 @@ def _attend(
         )
         out = out[0]
     else:
-        dim = _suit_tuned_kernels(tensors, values)
+        dim = _pad_channels(tensors, values) if _has_odd_rows(tensors) else None
         out, lse = _calls.attend(tensors, values)
         out = out if dim is None else out[..., :dim].contiguous()
     if lse is None:
@@ -215,11 +215,19 @@ def _attend(
     return out, exported_lse(lse[0] if longest else lse), weights
 
 
-def _suit_tuned_kernels(tensors: Tensors, values: Values) -> int | None:
-    """Copies what upstream copies. Returns v's head dim, if that has been padded."""
+def _has_odd_rows(tensors: Tensors) -> bool:
+    """Whether upstream would copy an operand. Here that keeps the call on the tuned kernels."""
+    for name, x in tensors.items():
+        if name in OPERANDS and isinstance(x, Tensor):
+            strides = x.stride()
+            if strides and (strides[-1] != 1 or x.shape[-1] % 8 != 0):
+                return True
+    return False
+
+
+def _pad_channels(tensors: Tensors, values: Values) -> int | None:
+    """Returns v's head dim as it was."""
     operands = [(name, x) for name in OPERANDS if isinstance(x := tensors.get(name), Tensor)]
-    if all(x.ndim == 0 or (x.shape[-1] % 8 == 0 and x.stride(-1) == 1) for _, x in operands):
-        return None
     dims = {name[0]: x.shape[-1] for name, x in operands if x.ndim > 0}
     if dims.get("k", dims.get("q")) != dims.get("q") or not dims.get("q"):
         return None  # The core refuses these.

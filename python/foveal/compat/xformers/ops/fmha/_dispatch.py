@@ -57,11 +57,6 @@ def require(
     raise InvalidArgumentError(f"attention: the operator cannot run {facts}.{lines}") from None
 
 
-def needs_gradients(inp: Inputs) -> bool:
-    tensors = (inp.query, inp.key, inp.value, dense_part(inp.attn_bias))
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 def with_heads(inp: Inputs) -> Inputs:
     """As a user's operator expects them."""
     inp = copy.copy(inp)

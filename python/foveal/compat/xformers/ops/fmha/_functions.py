@@ -136,7 +136,7 @@ def _attend(inp: Inputs, op: AttentionOp | None) -> tuple[Tensor, Tensor | None]
         forward, backward = op
         _dispatch.check_kind(forward, AttentionFwOpBase)
         _dispatch.check_kind(backward, AttentionBwOpBase)
-        trains = _dispatch.needs_gradients(inp)
+        trains = _translation.needs_gradients(inp)
         if not _runs_kernels(forward, KernelFwOp) or (
             trains and not _runs_kernels(backward, KernelBwOp)
         ):
@@ -153,7 +153,7 @@ def _attend(inp: Inputs, op: AttentionOp | None) -> tuple[Tensor, Tensor | None]
         return _translation.attend(inp, int4_groups, True, **options)[:2]
     except FovealError:
         _dispatch.require(inp, forward, _dispatch.ALL_FW_OPS)
-        if _dispatch.needs_gradients(inp):
+        if _translation.needs_gradients(inp):
             _dispatch.require(inp, backward, _dispatch.ALL_BW_OPS)
         raise
 

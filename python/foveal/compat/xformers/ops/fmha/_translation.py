@@ -22,6 +22,7 @@ MASK_TYPES: tuple[type[AttentionBias], ...] = tuple(
     getattr(attn_bias, name) for name in attn_bias.__all__ if "Mask" in name
 )
 _MASK_TYPES = frozenset(MASK_TYPES)
+_PLAIN = frozenset([Tensor])  # `isinstance` is slow on tensors.
 
 
 def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, Values]:
@@ -37,21 +38,22 @@ def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, V
     if inp.output_dtype is not None or inp.is_partial:
         values["out_dtype"] = inp.get_output_dtype()
 
-    if isinstance(q, ScaledTensor) or isinstance(k, ScaledTensor) or isinstance(v, ScaledTensor):
+    if not _PLAIN.issuperset((type(q), type(k), type(v))) and any(
+        isinstance(x, ScaledTensor) for x in (q, k, v)
+    ):
         _unpack_scaled(tensors)
         values["out_dtype"], every_head = inp.get_output_dtype(), True
-    shared = rank > 3 and not every_head and k.stride(-2) == 0 and v.stride(-2) == 0
-    if k.dtype == torch.int32:
+    elif k.dtype == torch.int32:
         _unpack_words(tensors, inp, int4_groups)
-    if rank == 5 or shared:
-        for name in tensors.keys() - {"q", "q_scale", "k_scale", "v_scale"}:
-            x = tensors[name]
-            if rank == 5:
-                tensors[name] = x.select(3, 0) if shared and x.shape[3] else x.flatten(2, 3)
-            else:
-                tensors[name] = x[:, :, :1]
-        if rank == 5:
-            tensors["q"] = tensors["q"].flatten(2, 3)
+    shared = rank > 3 and not every_head and k.stride()[-2] == v.stride()[-2] == 0 < q.shape[-2]
+    if rank == 4 and shared:
+        tensors |= {name: x.narrow(2, 0, 1) for name, x in tensors.items() if name != "q"}
+    elif rank == 5 and shared:
+        values["axes"], strides = "btghd", q.stride()
+        if strides[2] != q.shape[3] * strides[3]:
+            tensors["q"] = q.clone(memory_format=torch.contiguous_format)
+    elif rank == 5:
+        tensors = {name: x.flatten(2, 3) for name, x in tensors.items()}
 
     if bias is None:
         return tensors, values
@@ -73,7 +75,7 @@ def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, V
 def _unpack_scaled(tensors: Tensors) -> None:
     """The kernels apply a scale for each head. Anything else is dequantised first."""
     scaled = {name: x for name, x in tensors.items() if isinstance(x, ScaledTensor)}
-    if all(x.dequant_func is scale_each_head for x in scaled.values()):
+    if all(x.dequant_func is scale_each_head and x.ndim == 4 for x in scaled.values()):
         for name, x in scaled.items():
             tensors[name] = x.view_as(x) if x.requires_grad else x.unpack()[0]
             tensors[f"{name}_scale"] = x.scale
@@ -107,19 +109,27 @@ def _unpack_words(tensors: Tensors, inp: Inputs, groups: int) -> None:
         tensors[name], tensors[f"{name}_coefficients"] = codes, words.view(torch.float16)
 
 
+def needs_gradients(inp: Inputs) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    if inp.query.requires_grad or inp.key.requires_grad or inp.value.requires_grad:
+        return True
+    return (dense := dense_part(inp.attn_bias)) is not None and dense.requires_grad
+
+
 def attend(
     inp: Inputs, int4_groups: int, differentiable: bool, **options: object
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the packed log-sum-exp if `options` ask for it, and any state of dropout."""
-    trains = torch.is_grad_enabled()
-    every_head = differentiable and trains and (inp.key.requires_grad or inp.value.requires_grad)
-    tensors, values = call_of(inp, int4_groups, every_head)
+    trains = needs_gradients(inp)
+    tensors, values = call_of(inp, int4_groups, every_head=trains and differentiable)
     if trains and not differentiable:
         tensors = _calls.detached(tensors)
     out, lse = _calls.attend(tensors, values | options)
     if inp.query.ndim == 5:
-        groups = inp.query.shape[2:4]
-        out, lse = out.unflatten(2, groups), None if lse is None else lse.unflatten(1, groups)
+        batch, queries, groups, heads, _ = inp.query.shape
+        out = out.view(batch, queries, groups, heads, out.shape[3])
+        lse = None if lse is None else lse.view(batch, groups, heads, queries)
     return out, lse, tensors.get("dropout_state")
 
 

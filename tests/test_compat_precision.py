@@ -1,0 +1,72 @@
+"""`foveal.compat.precision`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import foveal
+from foveal.compat import precision
+from foveal.compat.flash_attn import flash_attn_func
+from foveal.compat.xformers.ops import memory_efficient_attention
+from support.accuracy import assert_same
+from support.compat import assert_near, halves, leaves
+from support.refusals import refusal
+
+both_modules = pytest.mark.parametrize("attend", [flash_attn_func, memory_efficient_attention])
+
+
+@pytest.fixture
+def inputs(device):
+    """Long enough that the planner quantises."""
+    shape = (1, 8192, 12) if device == "cuda" else (1, 512, 1)
+    tensors = halves(device, shape, shape, shape, dim=128)
+    by_head = [x.transpose(1, 2) for x in leaves([x.clone() for x in tensors])]
+    if foveal.explain(*by_head, precision="balanced").precision == "exact":
+        pytest.skip("needs a CPU with 8-bit vector instructions")
+    return tensors
+
+
+def native(inputs, name):
+    return foveal.attention(*[x.transpose(1, 2) for x in inputs], precision=name).transpose(1, 2)
+
+
+@both_modules
+def test_scopes_nest_end_and_stay_in_their_thread(attend, inputs):
+    exact, fast = native(inputs, "exact"), native(inputs, "fast")
+    assert not torch.equal(exact, fast)
+    with precision("fast"), ThreadPoolExecutor(1) as pool:
+        with precision("exact"):
+            assert_same(attend(*inputs), exact)
+        with pytest.raises(foveal.FovealError), precision("balanced"):
+            attend(*inputs[:2], None)
+        assert_same(attend(*inputs), fast)
+        assert_same(pool.submit(attend, *inputs).result(), exact)
+    assert_same(attend(*inputs), exact)
+
+
+@both_modules
+def test_a_compiled_call_follows_the_scope(attend, inputs):
+    compiled = torch.compile(lambda *x: attend(*x), fullgraph=True, backend="eager")
+    for name in ("fast", "balanced"):
+        assert_same(precision(name)(compiled)(*inputs), native(inputs, name))
+        assert_same(compiled(*inputs), native(inputs, "exact"))
+
+
+@pytest.mark.parametrize("backward_inside", [True, False])
+def test_a_checkpoint_trains_in_the_scopes_precision(inputs, backward_inside):
+    """Repeated outside the scope, the call saves exact results for a backward pass in INT8."""
+    grad = leaves(inputs)[0].detach()
+    expected = torch.autograd.grad(native(inputs, "balanced"), inputs, grad)
+    with precision("balanced"):
+        out = checkpoint(flash_attn_func, *inputs, use_reentrant=False)
+    with precision("balanced" if backward_inside else "exact"):
+        found = torch.autograd.grad(out, inputs, grad)
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair, percent=0.1 if backward_inside else 1)
+
+
+def test_an_unknown_precision_is_refused():
+    with refusal(foveal.InvalidArgumentError, "'int8'", '"balanced"'), precision("int8"):
+        pass
