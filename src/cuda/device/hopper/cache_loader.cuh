@@ -88,20 +88,27 @@ class CacheLoader {
       copy_panels<kTileKeys>(*reinterpret_cast<u8(*)[Bytes]>(order.tile), map,
                              {page.item, first.head, page.token}, order.barrier, key);
     } else {
-      dequantize<Format, Dim>(stored, order.tile, row, first.head, first.token);
+      dequantize<Format, Dim>(stored, order, row, first.head, first.token);
       ptx::fence_async_proxy();
       ptx::sync_threads(kBarrier, kThreads);
       if (thread() == 0) ptx::barrier_arrive(order.barrier);
     }
   }
 
-  /// Keys past the row's end repeat its last. Like all that no query sees, they are hidden later.
+  FOVEAL_DEVICE bool is_seen(const TileOrder& order, int key) const {
+    if constexpr (Config.with_seen)
+      return params_.seen.bits[order.job.record->first_seen + order.index].has(key);
+    return order.index * kTileKeys + key < order.job.band().keys;
+  }
+
+  /// Keys that no query sees become zeros, since a weight of 0 would not hide their NaN.
   template <StoredFormat Format, int Dim>
-  FOVEAL_DEVICE void dequantize(const StoredTokens& stored, u8* tile, int row, int head,
-                                int first_key) const {
+  FOVEAL_DEVICE void dequantize(const StoredTokens& stored, const TileOrder& order, int row,
+                                int head, int first_key) const {
     constexpr int kChannels = Dim % 32 == 0 && Config.roomy_producer() ? 32 : 8;
     constexpr u32 kPieces = Dim / kChannels, kAll = kTileKeys * kPieces;
     constexpr int kAtOnce = Config.roomy_producer() ? 6 : 2;
+    u8* const tile = order.tile;
     const auto chunk = [&](int key, int channel) {
       return tile + paneled<kTileKeys, round_up(2 * Dim, kPanelRowBytes)>(key, 2 * channel);
     };
@@ -121,6 +128,7 @@ class CacheLoader {
       for (int i = 0; i < kAtOnce; ++i) {
         const u32 piece = first + i * kThreads;
         if (piece >= kAll) break;
+        if (!is_seen(order, piece / kPieces)) pieces[i] = {};
         FOVEAL_UNROLL
         for (int run = 0; run < kChannels / 8; ++run) {
           store(chunk(piece / kPieces, piece % kPieces * kChannels + 8 * run),

@@ -193,7 +193,7 @@ class Scout {
   FOVEAL_DEVICE void load(ScoutedJob job, int tile, u32 tasks, int alike) {
     const int lane = lane_index();
     const bool unseen = (tasks & kEachConsumer * Task::kUnseenKeys) != 0;
-    const bool unclean = unseen && !Config.fp8_values;
+    const bool unclean = unseen && !Config.fp8_values && !Config.dequantizes_values();
     const u32 landed = ptx::shared_address(&board_.landed);
     Notice& notice = board_.notices[keys_.stage()];
     if (lane == 0) {
