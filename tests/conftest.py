@@ -15,6 +15,7 @@ from support.kernels import KERNELS, Kernel, on, why_no_gpu  # noqa: E402
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(SpreadSlowTests())
     os.environ.pop("FOVEAL_CPU_ISA", None)
     os.environ.pop("FOVEAL_CHECK", None)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
@@ -47,6 +48,19 @@ def _is_meaningful(item):
 def pytest_collection_modifyitems(items):
     """Drops pairings that no machine could run, so that a skip always means something missing."""
     items[:] = filter(_is_meaningful, items)
+
+
+class SpreadSlowTests:
+    """`--dist worksteal` gives each worker a run of the tests. A slow one goes early in each."""
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        total = len(items) + len(slow)
+        for index, item in enumerate(slow):
+            items.insert(index % workers * total // workers + index // workers + 1, item)
 
 
 def pytest_runtest_setup(item):

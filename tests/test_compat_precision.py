@@ -29,7 +29,8 @@ def inputs(device):
 
 
 def native(inputs, name):
-    return foveal.attention(*[x.transpose(1, 2) for x in inputs], precision=name).transpose(1, 2)
+    by_head = [x.transpose(1, 2) for x in inputs]
+    return foveal.attention(*by_head, precision=name, deterministic=True).transpose(1, 2)
 
 
 @both_modules
@@ -60,11 +61,11 @@ def test_a_checkpoint_trains_in_the_scopes_precision(inputs, backward_inside):
     grad = leaves(inputs)[0].detach()
     expected = torch.autograd.grad(native(inputs, "balanced"), inputs, grad)
     with precision("balanced"):
-        out = checkpoint(flash_attn_func, *inputs, use_reentrant=False)
+        out = checkpoint(flash_attn_func, *inputs, deterministic=True, use_reentrant=False)
     with precision("balanced" if backward_inside else "exact"):
         found = torch.autograd.grad(out, inputs, grad)
     for pair in zip(found, expected, strict=True):
-        assert_near(*pair, percent=0.1 if backward_inside else 1)
+        assert_near(*pair, percent=0 if backward_inside else 1)
 
 
 def test_an_unknown_precision_is_refused():
