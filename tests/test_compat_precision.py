@@ -1,5 +1,6 @@
 """`foveal.compat.precision`."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,9 +10,13 @@ from torch.utils.checkpoint import checkpoint
 import foveal
 from foveal.compat import precision
 from foveal.compat.flash_attn import flash_attn_func
-from foveal.compat.xformers.ops import memory_efficient_attention
+from foveal.compat.flash_attn.flash_attn_interface import _flash_attn_forward
+from foveal.compat.xformers.ops import (
+    memory_efficient_attention,
+    memory_efficient_attention_forward_requires_grad,
+)
 from support.accuracy import assert_same
-from support.compat import assert_near, halves, leaves
+from support.compat import halves, leaves
 from support.refusals import refusal
 
 both_modules = pytest.mark.parametrize("attend", [flash_attn_func, memory_efficient_attention])
@@ -55,17 +60,23 @@ def test_a_compiled_call_follows_the_scope(attend, inputs):
         assert_same(compiled(*inputs), native(inputs, "exact"))
 
 
-@pytest.mark.parametrize("backward_inside", [True, False])
-def test_a_checkpoint_trains_in_the_scopes_precision(inputs, backward_inside):
-    """Repeated outside the scope, the call saves exact results for a backward pass in INT8."""
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_training_takes_the_scope_unless_the_call_may_be_repeated(inputs, repeatable):
     grad = leaves(inputs)[0].detach()
-    expected = torch.autograd.grad(native(inputs, "balanced"), inputs, grad)
+    expected = native(inputs, "exact" if repeatable else "balanced")
+    attend = functools.partial(flash_attn_func, deterministic=True)
     with precision("balanced"):
-        out = checkpoint(flash_attn_func, *inputs, deterministic=True, use_reentrant=False)
-    with precision("balanced" if backward_inside else "exact"):
-        found = torch.autograd.grad(out, inputs, grad)
-    for pair in zip(found, expected, strict=True):
-        assert_near(*pair, percent=0 if backward_inside else 1)
+        out = checkpoint(attend, *inputs, use_reentrant=False) if repeatable else attend(*inputs)
+    assert_same(*[[x, *torch.autograd.grad(x, inputs, grad)] for x in (out, expected)])
+
+
+def test_a_forward_call_for_an_explicit_backward_one_is_exact(inputs):
+    with precision("fast"):
+        outs = (
+            _flash_attn_forward(*inputs, 0.0, None, False, -1, -1, 0.0, None, False)[0],
+            memory_efficient_attention_forward_requires_grad(*inputs)[0],
+        )
+    assert_same(outs, [native(inputs, "exact")] * 2)
 
 
 def test_an_unknown_precision_is_refused():

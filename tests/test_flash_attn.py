@@ -174,6 +174,20 @@ def test_the_private_pair_that_diffusers_calls(device, dropout_p):
         assert_near(*pair)
 
 
+def test_any_scalars_and_slopes_from_inference_mode_serve():
+    inputs = leaves(halves("cpu", *[(1, 20, 2)] * 3))
+    with torch.inference_mode():
+        made_once = slopes("cpu", 2)
+    plain = {"window_size": (3, 4), "softcap": 2.0, "alibi_slopes": slopes("cpu", 2)}
+    odd = {"window_size": torch.tensor([3, 4]).numpy(), "softcap": torch.tensor(2.0)}
+    with torch.device("cpu"):  # A mode, so the call goes through its operator.
+        out = flash_attn.flash_attn_func(*inputs, **odd, alibi_slopes=made_once)
+    assert_near_with_gradients(out, expected_of(*inputs, **plain)[0], inputs)
+    assert_same(*[flash_attn.flash_attn_func(*inputs, softcap=cap) for cap in (0.0, -1.0)])
+    with refusal(foveal.InvalidArgumentError, "no place for its scale"):
+        flash_attn.flash_attn_func(*[x.detach().to(torch.float8_e4m3fn) for x in inputs])
+
+
 def test_calls_compile():
     [x] = leaves(halves("cpu", (30, 3, 2)))
     starts = offsets("cpu", [10, 20])
@@ -194,11 +208,11 @@ def test_calls_compile():
     ("name", "shapes", "options", "phrase"),
     [
         ("func", [(9, 2)] * 3, {}, "View it as [batch, tokens, heads, dim]"),
-        ("func", [(1, 9, 3), (1, 9, 2), (1, 9, 2)], {}, "not a multiple"),
+        ("func", [(1, 9, 3), (1, 9, 2), (1, 9, 2)], {}, "Give q a multiple"),
         ("func", [(1, 9, 2)] * 3, {"window_size": 5}, "window_size is 5"),
-        ("func", [(1, 9, 2)] * 3, {"window_size": (1.5, 2)}, "window is"),
+        ("func", [(1, 9, 2)] * 3, {"window_size": (1.5, 2)}, "window_size is"),
         ("func", [(1, 9, 2)] * 3, {"dropout_p": -0.1}, "dropout is"),
-        ("func", [(1, 9, 2)] * 3, {"softcap": -1.0}, "softcap is"),
+        ("func", [(1, 9, 2)] * 3, {"softcap": math.nan}, "softcap is"),
         ("qkvpacked_func", [(1, 9, 2, 3)], {}, "tokens, 3, heads"),
         ("kvpacked_func", [(1, 9, 2), (1, 9, 3, 2)], {}, "tokens, 2, heads"),
     ],

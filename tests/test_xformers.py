@@ -129,9 +129,9 @@ def test_parts_that_saw_nothing_merge_to_nothing():
     assert_same(fmha.merge_attentions(*parts), (torch.zeros(1, 3, 2, 8), parts[1][0]))
 
 
-@pytest.mark.parametrize("level", [0, 1000])
-def test_the_backward_function_takes_merged_results(device, level):
-    """As ring attention calls it. At the higher level, a kernel would rather sum a row again."""
+@pytest.mark.parametrize(("level", "percent"), [(0, 0.2), (1000, 0.2), (-65504, 1)])
+def test_the_backward_function_takes_merged_results(device, level, percent):
+    """As ring attention calls it. Far from 0, float32 rounds the scores by up to 0.4%."""
     q, k, v = inputs = leaves(operands(device))
     bias = torch.full((2, 4, 20, 48), level, dtype=torch.float16, device=device)
     out, lse = ops.memory_efficient_attention_forward_requires_grad(*inputs, bias)
@@ -140,7 +140,7 @@ def test_the_backward_function_takes_merged_results(device, level):
     dq, dk, dv = zip(*shares, strict=True)
     wanted = torch.autograd.grad(expected_of(*inputs)[0], inputs, out.double())
     for pair in zip((sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)), wanted, strict=True):
-        assert_near(*pair, percent=0.2)
+        assert_near(*pair, percent)
 
 
 @pytest.mark.parametrize("paged", [False, True])
@@ -183,6 +183,8 @@ def test_scaled_tensors(device):
     out = ops.memory_efficient_attention_forward(*packed, op=fmha.flash3.FwOp)
     assert out.dtype == torch.bfloat16
     assert_near(out, formula(*plain)[0], percent=0.3)
+    with refusal(NotImplementedError, "pack the result again"):
+        ops.memory_efficient_attention(packed[0][:, :3], *packed[1:])
     packed[2] = ScaledTensor(codes[2], scales[2].to(device), torch.add, torch.float32)
     expected, _ = formula(*plain[:2], codes[2].float() + 2)
     assert_near(ops.memory_efficient_attention(*packed), expected, percent=0.3)

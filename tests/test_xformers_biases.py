@@ -163,6 +163,40 @@ def test_the_fields_are_there_and_a_call_reads_their_tensors(device):
     assert_near(out[:, 1:], formula(q[:, 1:], k[:, 8:15], k[:, 8:15])[0])
 
 
+def test_lengths_change_in_place_and_pages_follow_them():
+    padded = biases.BlockDiagonalPaddedKeysMask.from_seqlens([1, 2], 16, [3, 5], device="cpu")
+    tensors = padded.q_seqinfo.seqstart, padded.k_seqinfo.seqlen
+    padded.q_seqinfo.from_seqlens_inplace([3, 1])
+    padded.k_seqinfo.from_seqlens_padded_inplace([9, 7])
+    assert [x.tolist() for x in tensors] == [[0, 3, 4], [9, 7]]
+    assert (padded.q_seqinfo.max_seqlen, padded.k_seqinfo.seqlen_py) == (3, [9, 7])
+    with refusal(ValueError, "in place"):
+        padded.q_seqinfo.from_seqlens_inplace([4])
+
+    gappy = biases.BlockDiagonalGappyKeysMask.from_seqlens(
+        [3, 1], [0, 16, 32], [2, 2], device="cpu"
+    )
+    gappy.k_seqinfo.seqlen.copy_(tensors[1])
+    paged = gappy.make_paged(
+        torch.tensor([[0], [1]]), 16, 16, biases.PagedBlockDiagonalGappyKeysMask
+    )
+    q, k = halves("cpu", (1, 4, 2), (1, 32, 2))
+    assert_same(*[fmha.memory_efficient_attention(q, k, k, bias) for bias in (padded, paged)])
+    with refusal(ValueError, "outside the 16 keys"):
+        paged.materialize((4, 16))
+
+
+def test_one_graph_serves_any_count_of_blocks():
+    attend = torch.compile(
+        fmha.memory_efficient_attention, fullgraph=True, dynamic=True, backend="eager"
+    )
+    for count in range(2, 6):
+        [x] = halves("cpu", (1, 3 * count, 2))
+        bias = biases.BlockDiagonalMask.from_seqlens([3] * count, device="cpu")
+        with torch.compiler.set_stance("fail_on_recompile" if count > 2 else "default"):
+            assert_same(attend(x, x, x, bias), fmha.memory_efficient_attention(x, x, x, bias))
+
+
 def test_lists_of_tensors_are_joined_and_split():
     qs, ks = halves("cpu", (1, 3, 2), (2, 4, 2)), halves("cpu", (1, 5, 2), (2, 1, 2))
     bias, joined = biases.BlockDiagonalMask.from_tensor_list(qs)

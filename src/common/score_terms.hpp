@@ -11,9 +11,10 @@
 
 namespace foveal {
 
-/// From here on, a log-sum-exp's rounding moves its row's weights by 0.1%. A backward pass then
-/// sums the row again, even if it may be a merged one, which it otherwise has to trust.
-inline constexpr float kUnusableLse = 0x1p14F;
+/// A backward pass must trust a log-sum-exp that may be a merged one. From here on, just past rows
+/// under float16's lowest number, its rounding would move weights by 1%, and the row is summed
+/// again.
+inline constexpr float kUnusableLse = 0x1p17F;
 
 /// Indices into the caller's tensors.
 struct ScorePlace {

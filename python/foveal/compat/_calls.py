@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from foveal import _attention, _autograd, _direct, _operators
@@ -15,9 +17,19 @@ from foveal.compat._precision import current_precision
 
 def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     """In the scope's precision, unless the values name one. A drawn state goes to `tensors`."""
-    if (precision := current_precision()) != "exact":
+    trains = check_call(tensors, values)
+    if (precision := current_precision(trains)) != "exact":
         values.setdefault("precision", precision)
-    results = _attention.attend(tensors, values, check_call(tensors, values))
+    if trains and not torch.compiler.is_dynamo_compiling():
+        # Masks and slopes are often made once, under inference mode. Autograd cannot save those.
+        tensors |= {name: x.clone() for name, x in tensors.items() if x.is_inference()}
+    try:
+        results = _attention.attend(tensors, values, trains)
+    except InvalidArgumentError as error:
+        cause, native_advice, _ = str(error).partition(" If the tensors are")
+        if native_advice:
+            raise InvalidArgumentError(f"{cause} Give q a multiple of k's heads.") from None
+        raise
     return results if isinstance(results, tuple) else (results, None)
 
 
@@ -52,16 +64,22 @@ def detached(tensors: Tensors) -> Tensors:
 
 def band_values(corner: Corner, left: int | None, right: int | None) -> Values:
     """For a query that sees `left` keys before its level one and `right` after. None is all."""
+    left, right = _plain(left), _plain(right)
     if right == 0:
         return {"causal": corner} if left is None else {"causal": corner, "window": (left, None)}
     return {} if left is None and right is None else {"diagonal": corner, "window": (left, right)}
+
+
+def _plain(side: int | None) -> int | None:
+    """An operator's schema takes no NumPy or tensor scalar."""
+    return side if side is None or isinstance(side, (int, torch.SymInt)) else operator.index(side)
 
 
 def split_pages(tensors: Tensors) -> None:
     """Views pages, [pages, size, heads, dim], as smaller ones if their size is no power of two."""
     size = tensors["k"].shape[1]
     part = size & -size
-    if part == size:
+    if part == size >= 16:
         return
     for name in tensors.keys() & {"k", "v", "k_coefficients", "v_coefficients"}:
         x = tensors[name]

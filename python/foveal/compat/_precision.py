@@ -14,8 +14,6 @@ from foveal._options import Precision
 
 # Not a subclass with a default, whose instance `torch.compile` would not look at.
 _THREAD = threading.local()
-# The open scopes of all threads.
-_OPEN: list[Precision] = []
 
 
 @contextlib.contextmanager
@@ -28,21 +26,22 @@ def precision(precision: Precision) -> Iterator[None]:
         raise InvalidArgumentError(
             f'precision: {precision!r} is none. Pass "exact", "balanced" or "fast".'
         )
-    outer, _THREAD.precision = getattr(_THREAD, "precision", None), precision
-    _OPEN.append(precision)
+    outer, _THREAD.precision = current_precision(trains=False), precision
     try:
         yield
     finally:
         _THREAD.precision = outer
-        del _OPEN[-1 - _OPEN[::-1].index(precision)]
 
 
-def current_precision() -> Precision:
-    if not _OPEN:
-        return "exact"
-    own: Precision | None = getattr(_THREAD, "precision", None)
-    if own is not None or torch.compiler.is_dynamo_compiling():
-        return own or "exact"
-    # On a GPU, a checkpoint's forward pass is repeated by a thread of autograd's own.
-    latest = _OPEN[-1:] if torch._C._current_graph_task_id() != -1 else []
-    return latest[0] if latest else "exact"
+def current_precision(trains: bool) -> Precision:
+    """A checkpoint repeats a call outside its scope, and the backward pass then mixes the results
+    of one precision with the scores of another. So a call that may be repeated is exact."""
+    own: Precision = getattr(_THREAD, "precision", "exact")
+    return "exact" if own != "exact" and trains and _may_be_repeated() else own
+
+
+def _may_be_repeated() -> bool:
+    if torch.compiler.is_dynamo_compiling():  # The graph may later run within a checkpoint.
+        return True
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return hooks is None or hooks(True) is not None

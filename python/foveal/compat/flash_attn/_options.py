@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 from torch import Tensor
 
@@ -25,20 +24,23 @@ def score_values(
     alibi_slopes: Tensor | None,
 ) -> Values:
     """Adds the slopes to `tensors`."""
+    if isinstance(q := next(iter(tensors.values())), Tensor) and q.dtype.itemsize == 1:
+        raise InvalidArgumentError(
+            f"attention: q is {q.dtype}, and this call has no place for its scale. Pass float16, "
+            "bfloat16 or float32, or call foveal.attention."
+        )
     try:
-        left, right = window_size
-        if type(left) is Tensor or type(right) is Tensor:
-            left, right = operator.index(left), operator.index(right)
-        sides = None if left < 0 else left, 0 if causal else None if right < 0 else right
+        left, right = cast("Sequence[Any]", window_size)
+        right = 0 if causal else None if right < 0 else right
+        values = band_values("bottom_right", None if left < 0 else left, right)
     except (TypeError, ValueError):
         raise InvalidArgumentError(
             f"attention: window_size is {window_size!r}. Pass (left, right); -1 is no limit."
         ) from None
-    values = band_values("bottom_right", *sides)
     if softmax_scale is not None:
         values["scale"] = float(softmax_scale)
-    if softcap:
-        values["softcap"] = softcap
+    if softcap is not None and not softcap <= 0:
+        values["softcap"] = float(softcap)
     if alibi_slopes is not None:
         constant = isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad
         tensors["alibi_slopes"] = alibi_slopes.detach() if constant else alibi_slopes

@@ -195,7 +195,7 @@ def _attend(
     paged = "page_table" in tensors
     values["axes"] = "thd" if longest and not paged else "bthd"
     if dropout_p:
-        values["dropout"] = dropout_p
+        values["dropout"] = float(dropout_p)
     if deterministic:
         values["deterministic"] = True
     if return_attn_probs:
@@ -253,13 +253,13 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """out, lse, S_dmask and the state of dropout, outside autograd."""
+    """out, lse, S_dmask and the state of dropout, outside autograd. It is exact, as its pair is."""
     tensors, window = (
         _calls.detached({"q": q, "k": k, "v": v}),
         (window_size_left, window_size_right),
     )
     values = score_values(tensors, softmax_scale, causal, window, softcap, alibi_slopes)
-    values |= {"axes": "bthd", "dropout": dropout_p, "return_lse": True}
+    values |= {"axes": "bthd", "dropout": dropout_p, "return_lse": True, "precision": "exact"}
     out, lse = _calls.attend(tensors, values)
     assert lse is not None
     wanted = return_softmax and dropout_p

@@ -188,7 +188,8 @@ class SlotStart {
         term -= of_lse =
             load<float>(lse_gradient.at(0, slot_.head / heads, slot_.head % heads, query));
       if (lse == -infinity()) term = 0;
-      const bool huge = is_finite(lse) && fabsf(lse) >= kUnusableLse;
+      constexpr float kCoarseLse = 0x1p14F;  // From here on, its rounding moves weights by 0.1%.
+      const bool huge = is_finite(lse) && fabsf(lse) >= kCoarseLse;
       if (kCall.with_terms() && params_.coarse && huge && (gradient_size != 0 || term != 0))
         *params_.coarse = 1;
       if (params_.plain_row_terms) params_.plain_row_terms[index] = term;

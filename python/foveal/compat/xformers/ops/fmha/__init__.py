@@ -29,6 +29,7 @@ from foveal.compat.xformers.ops.fmha.common import (
     Context,
     Gradients,
     Inputs,
+    bmk2bmhk,
 )
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "_memory_efficient_attention_forward",
     "_memory_efficient_attention_forward_requires_grad",
     "attn_bias",
+    "bmk2bmhk",
     "common",
     "cutlass",
     "flash",
@@ -67,3 +69,15 @@ __all__ = [
 MemoryEfficientAttentionCutlassOp = (cutlass.FwOp, cutlass.BwOp)
 MemoryEfficientAttentionCutlassFwdFlashBwOp = (cutlass.FwOp, flash.BwOp)
 MemoryEfficientAttentionFlashAttentionOp = (flash.FwOp, flash.BwOp)
+
+_uses_fa3 = True
+
+
+def _set_use_fa3(use_flash_attention3: bool) -> None:
+    """Every operator runs the same kernels, so this changes only what `_get_use_fa3` returns."""
+    global _uses_fa3
+    _uses_fa3 = use_flash_attention3
+
+
+def _get_use_fa3() -> bool:
+    return _uses_fa3

@@ -81,7 +81,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
         return Band(right=0)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(unsafe_hash=True)
 class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottomRightMask):
     """The same, but a query sees only its last `_window_size` keys."""
 
@@ -94,7 +94,7 @@ class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottom
         return Band(left=self._window_size - 1, right=0)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(unsafe_hash=True)
 class LocalAttentionFromBottomRightMask(AttentionBias):
     """A query sees its level key, and so many before and after it."""
 

@@ -46,8 +46,13 @@ class Blocks(AttentionBias):
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
     ) -> Tensor:
         self._check_within(*shape[-2:])
+        rows = list(self._key_rows())
+        if any(len(keys) and not 0 <= keys.min() <= keys.max() < shape[-1] for keys in rows):
+            raise InvalidArgumentError(
+                f"materialize: a page lies outside the {shape[-1]} keys. Count those of all pages."
+            )
         visible = torch.zeros(*shape[-2:], dtype=torch.bool, device=device)
-        for (begin, end), keys in zip(self.q_seqinfo.intervals(), self._key_rows(), strict=True):
+        for (begin, end), keys in zip(self.q_seqinfo.intervals(), rows, strict=True):
             visible[begin:end, keys.to(device)] = self._band().visible(
                 end - begin, len(keys), device
             )
@@ -67,12 +72,12 @@ class Blocks(AttentionBias):
         return (torch.arange(*interval) for interval in self.k_seqinfo.intervals())
 
     def _least_keys(self) -> int:
-        return self.k_seqinfo.seqstart_py[-1]
+        return self.k_seqinfo._end
 
     def _check_within(self, queries: int, keys: int) -> None:
-        if queries < self.q_seqinfo.seqstart_py[-1] or keys < self._least_keys():
+        if queries < self.q_seqinfo._end or keys < self._least_keys():
             raise InvalidArgumentError(
-                f"{type(self).__name__} spans {self.q_seqinfo.seqstart_py[-1]} queries and "
+                f"{type(self).__name__} spans {self.q_seqinfo._end} queries and "
                 f"{self._least_keys()} keys, but there are {queries} and {keys}. "
                 "Pass the tensors that it describes."
             )

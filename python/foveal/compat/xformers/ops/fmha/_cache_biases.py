@@ -61,8 +61,10 @@ class BlockDiagonalPaddedKeysMask(Blocks):
     def make_paged(
         self, block_tables: Tensor, page_size: int, paged_type: type[PagedPadded]
     ) -> PagedPadded:
-        """It shares the tensors of offsets and lengths."""
-        keys = dataclasses.replace(self.k_seqinfo, padding=_row_keys(block_tables, page_size))
+        """It shares the tensor of lengths."""
+        given, room = self.k_seqinfo, _row_keys(block_tables, page_size)
+        keys = given.from_seqlens_padded(given.seqlen_py, room, device=given.seqlen.device)
+        keys.seqlen = given.seqlen
         return paged_type(self.q_seqinfo, keys, block_tables, page_size)
 
     def _add_tensors(self, tensors: Tensors) -> None:
@@ -164,6 +166,9 @@ class BlockDiagonalGappyKeysMask(Blocks):
         starts = [x - b * notional_padding for b, x in enumerate(given.seqstart_py[:-1])]
         device = given.seqstart.device
         keys = _GappySeqInfo.from_seqlens_gappy(starts, given.seqlen_py, True, device=device)
+        rows = torch.arange(len(starts), dtype=torch.int32, device=device)
+        keys.seqstart = given.seqstart[:-1] - rows * notional_padding
+        keys.seqlen = keys.seqstart + given.seqlen
         return paged_type(self.q_seqinfo, keys, block_tables, page_size)
 
     def _add_tensors(self, tensors: Tensors) -> None:

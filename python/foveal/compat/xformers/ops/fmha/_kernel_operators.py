@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -67,7 +68,7 @@ class KernelBwOp(_Kernels, AttentionBwOpBase):
         def explain() -> _core.Explanation:
             d.validate_inputs()
             batch, queries, *heads, _ = d.query.shape
-            out = d.query.new_empty((batch, queries, *heads, d.value.shape[-1]))
+            out = d.query.new_empty(copy.copy(d).normalize_bmhk())
             lse = out.new_empty((batch, *(heads or [1]), queries), dtype=torch.float32)
             call = _translation.backward_call_of(d, out, lse, out, _any_state(d))
             return _direct.explain_backward(*call)

@@ -36,7 +36,10 @@ def counts(name: str, given: Iterable[int], most: int = 2**31 - 1) -> list[int]:
 def _on_device(numbers: list[int], device: Device | None) -> Tensor:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.tensor(numbers, dtype=torch.int32, device=device)
+    # From pinned memory, the copy does not wait for the GPU.
+    pinned = torch.device(device).type == "cuda"
+    staged = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=pinned)
+    return staged.to(device, non_blocking=pinned)
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,10 +51,26 @@ class _SeqLenInfo:
     min_seqlen: int
     seqstart_py: list[int]
 
+    def __post_init__(self) -> None:
+        # Reading it from the list would compile a graph for each count of blocks.
+        self._end = self.seqstart_py[-1] if self.seqstart_py else 0
+
     @staticmethod
     def from_seqlens(seqlens: Iterable[int], *, device: Device | None = None) -> _SeqLenInfo:
         lengths = counts("a list of lengths", seqlens)
         return _SeqLenInfo(*_fields([0, *itertools.accumulate(lengths)], lengths, device))
+
+    def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
+        """For as many blocks as before."""
+        self._take(self.from_seqlens(seqlens, device=self.seqstart.device))
+
+    def _take(self, other: _SeqLenInfo) -> None:
+        if type(other) is not type(self) or len(other.seqstart_py) != len(self.seqstart_py):
+            raise InvalidArgumentError(
+                "a mask's blocks cannot change in kind or number in place. Make a new mask."
+            )
+        for name, x in vars(other).items():
+            setattr(self, name, getattr(self, name).copy_(x) if isinstance(x, Tensor) else x)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return itertools.pairwise(self.seqstart_py)
@@ -101,7 +120,7 @@ class _GappySeqInfo(_SeqLenInfo):
                 + ("." if paged else ", and then the count of keys that they all lie within.")
             )
         kind, stored = (_PagedGappySeqInfo, ends) if paged else (_GappySeqInfo, lengths)
-        return kind(*_fields(starts, stored, device), _on_device(stored, device), stored)
+        return kind(*_fields(starts, lengths, device), _on_device(stored, device), stored)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return ((x, x + n) for x, n in zip(self.seqstart_py, self.seqlen_py, strict=False))
@@ -129,6 +148,10 @@ class _PaddedSeqLenInfo(_GappySeqInfo):
         starts = [block * padding for block in range(len(lengths) + 1)]
         fields = _fields(starts, lengths, device)
         return _PaddedSeqLenInfo(*fields, _on_device(lengths, device), lengths, padding)
+
+    def from_seqlens_padded_inplace(self, seqlens: Iterable[int]) -> None:
+        """For as many blocks as before."""
+        self._take(self.from_seqlens_padded(seqlens, self.padding, device=self.seqstart.device))
 
 
 def _fields(

@@ -34,7 +34,7 @@ def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, V
     if inp.scale is not None:
         values["scale"] = float(inp.scale)
     if inp.p:
-        values["dropout"] = inp.p
+        values["dropout"] = float(inp.p)
     if inp.output_dtype is not None or inp.is_partial:
         values["out_dtype"] = inp.get_output_dtype()
 
@@ -75,6 +75,11 @@ def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, V
 def _unpack_scaled(tensors: Tensors) -> None:
     """The kernels apply a scale for each head. Anything else is dequantised first."""
     scaled = {name: x for name, x in tensors.items() if isinstance(x, ScaledTensor)}
+    if len(scaled) < 3 and tensors["q"].dtype.itemsize == 1:
+        raise InvalidArgumentError(
+            f"attention: of q, k and v, only {list(scaled)} have a scale. Slicing, expanding or "
+            "copying a ScaledTensor drops it: pack the result again."
+        )
     if all(x.dequant_func is scale_each_head and x.ndim == 4 for x in scaled.values()):
         for name, x in scaled.items():
             tensors[name] = x.view_as(x) if x.requires_grad else x.unpack()[0]
