@@ -94,8 +94,9 @@ Axes::Axes(std::string_view letters)
     fail(ErrorCode::invalid_argument, "attention: axes is ", letters, ". Leave it unset.");
 }
 
-Tensor Axes::parse(const char* operation, const char* name, nb::handle fields) const {
-  if (letters_ == kOwn) return parse_codes(operation, name, fields, "[batch, heads, tokens, dim]");
+Tensor Axes::parse(const char* operation, const char* name, nb::handle fields,
+                   decltype(&parse_codes) read) const {
+  if (letters_ == kOwn) return read(operation, name, fields, "[batch, heads, tokens, dim]");
   const nb::object four = grouped_ ? without_groups(operation, name, fields) : nb::borrow(fields);
   const nb::object shape = four[1];
   if (const size_t rank = letters_.size(); nb::len(shape) != rank) {
@@ -103,7 +104,7 @@ Tensor Axes::parse(const char* operation, const char* name, nb::handle fields) c
          ". View it as [", letters_[0] == 'b' ? "batch, " : "", "tokens, ",
          letters_[rank - 2] == 'h' ? "heads, " : "", "dim].");
   }
-  Tensor tensor = parse_codes(operation, name, four, nullptr);
+  Tensor tensor = read(operation, name, four, nullptr);
   TensorDesc& description = tensor.description;
   const TensorDesc given = description;
   for (size_t axis = 0; axis < 4; ++axis) {

@@ -33,9 +33,9 @@ class Axes {
  public:
   explicit Axes(std::string_view letters = kOwn);
 
-  /// The type may be int8.
-  [[nodiscard]] Tensor parse(const char* operation, const char* name,
-                             nanobind::handle fields) const;
+  /// `read` is parse_tensor, or parse_codes.
+  [[nodiscard]] Tensor parse(const char* operation, const char* name, nanobind::handle fields,
+                             decltype(&parse_codes) read = parse_tensor) const;
   /// The output that a call allocates: contiguous, unless the order is foveal's own.
   [[nodiscard]] TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) const;
   /// A shape or strides in the caller's order.

@@ -152,8 +152,8 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
                 int cpu_threads) {
   const Axes axes = options.contains("axes") ? Axes(text_of(options["axes"])) : Axes();
   const Tensor q = axes.parse(kOperation, "q", query);
-  const Tensor k = axes.parse(kOperation, "k", key);
-  const Tensor v = axes.parse(kOperation, "v", value);
+  const Tensor k = axes.parse(kOperation, "k", key, parse_codes);
+  const Tensor v = axes.parse(kOperation, "v", value, parse_codes);
   Call call{.problem = {.query = q.description,
                         .key = k.description,
                         .value = v.description,

@@ -20,6 +20,11 @@ int64_t count_of(const Append& call) {
                       : call.key.tensor.batch();
 }
 
+template <class Operand>
+const void* address_of(const std::optional<Operand>& operand) {
+  return operand ? operand->data : nullptr;
+}
+
 class CacheChecks : public CallChecks {
  public:
   CacheChecks(const Books& books, const Resources& resources)
@@ -81,7 +86,7 @@ class CacheChecks : public CallChecks {
         reject("the page table has over 2^30 entries. Use larger pages.");
       write("page_table", *books.page_table);
     }
-    return {.places = key_places(key, table, table ? books.page_table->data : nullptr, index),
+    return {.places = key_places(key, table, address_of(books.page_table), index),
             .lengths = words("lengths", books.lengths),
             .head = reinterpret_cast<LedgerHead*>(words("the ledger", books.ledger)),
             .room = clamped(books.max_tokens.value_or(kMaxCount), 0,
@@ -104,7 +109,7 @@ class CacheChecks : public CallChecks {
       reject("the call has ", count, " sequences, but the cache has ", rows,
              ". Pass a row for each, or indices.");
     }
-    return {.places = key_places(store, table, table ? given.page_table->data : nullptr, index),
+    return {.places = key_places(store, table, address_of(given.page_table), index),
             .room = static_cast<int>(row_keys(store, table))};
   }
 
@@ -166,8 +171,7 @@ class CacheChecks : public CallChecks {
     if (given.heads() == 0 || given.dim() == 0)
       reject(name, " is ", bracketed(given.shape), ". Pass at least a head and a channel.");
     return {source,
-            stored_tokens(codes, store.codes.data, coefficients,
-                          coefficients ? store.coefficients->data : nullptr),
+            stored_tokens(codes, store.codes.data, coefficients, address_of(store.coefficients)),
             Divisor(larger(1, static_cast<int>(given.tokens()))),
             Divisor(static_cast<int>(given.heads())),
             Divisor(static_cast<int>(groups)),
