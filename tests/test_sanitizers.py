@@ -212,8 +212,10 @@ def test_the_sanitizer_finds_nothing(tool, verdict, sample):
             SANITIZER,
             "--tool",
             tool,
+            "--port",  # By default all sanitizers share ten, and these tests start together.
+            str(61000 + 40 * list(SAMPLES).index(sample) + 20 * (tool == "racecheck")),
             "--launch-timeout",  # Importing PyTorch on a busy machine outlasts the default.
-            str(TIMEOUT_SECONDS),
+            "90",
             "--kernel-name",
             "kns=foveal",
             sys.executable,

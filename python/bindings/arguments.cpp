@@ -19,41 +19,44 @@ Device parse_device(const char* operation, const char* name, std::string_view ki
        " device. Move it to the CPU or a CUDA GPU.");
 }
 
-Tensor parse_all_but_dtype(const char* operation, const char* name, nb::handle fields,
-                           const char* axes) {
-  const auto items = nb::cast<nb::tuple>(fields);
-  const nb::object shape = items[1];
-  const nb::object strides = items[2];
-  const size_t rank = nb::len(shape);
-  if (axes != nullptr ? rank != 4 : rank > 4) {
-    fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(shape)),
-         axes != nullptr ? concat(", but needs four axes. View it as ", axes, ".")
-                         : ", but may have four axes at most. Flatten its leading ones.");
-  }
-  Tensor tensor{{.shape = {1, 1, 1, 1}}, pointer(nb::cast<uintptr_t>(items[0]))};
+using Figures = std::array<int64_t, 5>;
+
+/// A shape or strides of up to five axes.
+Figures figures_of(const nb::tuple& tuple) {
+  Figures figures{};
+  size_t axis = 0;
+  for (const nb::handle figure : tuple) figures.at(axis++) = nb::cast<int64_t>(figure);
+  return figures;
+}
+
+/// Its shape is left at ones.
+Tensor parse_elements(const char* operation, const char* name, const nb::tuple& fields,
+                      bool codes) {
+  Tensor tensor{{.shape = {1, 1, 1, 1}}, pointer(nb::cast<uintptr_t>(fields[0]))};
   TensorDesc& description = tensor.description;
-  for (size_t axis = 0; axis < rank; ++axis) {
-    description.shape[4 - rank + axis] = nb::cast<int64_t>(shape[axis]);
-    description.strides[4 - rank + axis] = nb::cast<int64_t>(strides[axis]);
-  }
   description.alignment_bytes = alignment_of(tensor.data);
-  description.device = parse_device(operation, name, text_of(items[4]), nb::cast<int>(items[5]));
+  description.device = parse_device(operation, name, text_of(fields[4]), nb::cast<int>(fields[5]));
+  const std::string_view dtype = text_of(fields[3]);
+  description.dtype =
+      codes && dtype == name_of(DType::int8) ? DType::int8 : parse_dtype(operation, name, dtype);
   return tensor;
 }
 
-nb::object without_groups(const char* operation, const char* name, nb::handle fields) {
-  const nb::object shape = fields[1], strides = fields[2];
-  const auto at = [](nb::handle figures, size_t axis) { return nb::cast<int64_t>(figures[axis]); };
-  const bool joins = nb::len(shape) == 5 && std::string_view(name) == "q" && at(shape, 3) != 1;
-  if (nb::len(shape) != 5 || (joins && at(strides, 2) != at(shape, 3) * at(strides, 3))) {
-    fail(ErrorCode::invalid_argument, operation, ": ", name,
-         " has no groups that can be read in place. Flatten its groups and heads.");
+Tensor parse_in_order(const char* operation, const char* name, nb::handle fields, const char* axes,
+                      bool codes) {
+  const auto items = nb::cast<nb::tuple>(fields);
+  const auto sizes = nb::cast<nb::tuple>(items[1]);
+  const size_t rank = sizes.size();
+  if (axes != nullptr ? rank != 4 : rank > 4) {
+    fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(sizes)),
+         axes != nullptr ? concat(", but needs four axes. View it as ", axes, ".")
+                         : ", but may have four axes at most. Flatten its leading ones.");
   }
-  return nb::make_tuple(
-      fields[0],
-      nb::make_tuple(shape[0], shape[1], at(shape, 2) * (joins ? at(shape, 3) : 1), shape[4]),
-      nb::make_tuple(strides[0], strides[1], strides[joins ? 3 : 2], strides[4]), fields[3],
-      fields[4], fields[5]);
+  Tensor tensor = parse_elements(operation, name, items, codes);
+  std::copy_n(figures_of(sizes).begin(), rank, tensor.description.shape.end() - rank);
+  std::copy_n(figures_of(nb::cast<nb::tuple>(items[2])).begin(), rank,
+              tensor.description.strides.end() - rank);
+  return tensor;
 }
 
 }  // namespace
@@ -75,43 +78,42 @@ DType parse_dtype(const char* operation, const char* name, std::string_view text
 }
 
 Tensor parse_tensor(const char* operation, const char* name, nb::handle fields, const char* axes) {
-  Tensor tensor = parse_all_but_dtype(operation, name, fields, axes);
-  tensor.description.dtype = parse_dtype(operation, name, text_of(fields[3]));
-  return tensor;
+  return parse_in_order(operation, name, fields, axes, /*codes=*/false);
 }
 
 Tensor parse_codes(const char* operation, const char* name, nb::handle fields, const char* axes) {
-  if (text_of(fields[3]) != name_of(DType::int8))
-    return parse_tensor(operation, name, fields, axes);
-  Tensor tensor = parse_all_but_dtype(operation, name, fields, axes);
-  tensor.description.dtype = DType::int8;
-  return tensor;
+  return parse_in_order(operation, name, fields, axes, /*codes=*/true);
 }
 
-Axes::Axes(std::string_view letters)
-    : grouped_(letters == "btghd"), letters_(grouped_ ? "bthd" : letters) {
-  if (letters_ != kOwn && letters_ != "bthd" && letters_ != "thd" && letters_ != "btd")
+Axes::Axes(std::string_view letters) : letters_(letters) {
+  if (letters != kOwn && letters != "bthd" && letters != "thd" && letters != "btd" &&
+      letters != "btghd")
     fail(ErrorCode::invalid_argument, "attention: axes is ", letters, ". Leave it unset.");
 }
 
-Tensor Axes::parse(const char* operation, const char* name, nb::handle fields,
-                   decltype(&parse_codes) read) const {
-  if (letters_ == kOwn) return read(operation, name, fields, "[batch, heads, tokens, dim]");
-  const nb::object four = grouped_ ? without_groups(operation, name, fields) : nb::borrow(fields);
-  const nb::object shape = four[1];
-  if (const size_t rank = letters_.size(); nb::len(shape) != rank) {
-    fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(shape)),
-         ". View it as [", letters_[0] == 'b' ? "batch, " : "", "tokens, ",
-         letters_[rank - 2] == 'h' ? "heads, " : "", "dim].");
+Tensor Axes::parse(const char* operation, const char* name, nb::handle fields, bool codes) const {
+  if (letters_ == kOwn)
+    return parse_in_order(operation, name, fields, "[batch, heads, tokens, dim]", codes);
+  const auto items = nb::cast<nb::tuple>(fields);
+  const auto sizes = nb::cast<nb::tuple>(items[1]);
+  const auto refuse = [&] {
+    fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(sizes)),
+         ". View it as [", has('b') ? "batch, " : "", "tokens, ", has('h') ? "heads, " : "",
+         "dim].");
+  };
+  if (sizes.size() != letters_.size()) refuse();
+  Figures shape = figures_of(sizes), strides = figures_of(nb::cast<nb::tuple>(items[2]));
+  if (has('g')) {
+    const bool joins = std::string_view(name) == "q" && shape[3] != 1;
+    if (joins && strides[2] != shape[3] * strides[3]) refuse();
+    shape[3] = joins ? shape[2] * shape[3] : shape[2];
+    strides[3] = strides[joins ? 3 : 2];
   }
-  Tensor tensor = read(operation, name, four, nullptr);
-  TensorDesc& description = tensor.description;
-  const TensorDesc given = description;
+  Tensor tensor = parse_elements(operation, name, items, codes);
   for (size_t axis = 0; axis < 4; ++axis) {
-    const size_t place = letters_.find(kOwn[axis]);
-    const size_t source = place == std::string::npos ? 0 : 4 - letters_.size() + place;
-    description.shape[axis] = given.shape[source];
-    description.strides[axis] = given.strides[source];
+    if (!has(kOwn[axis])) continue;
+    tensor.description.shape[axis] = shape.at(letters_.find(kOwn[axis]));
+    tensor.description.strides[axis] = strides.at(letters_.find(kOwn[axis]));
   }
   return tensor;
 }
@@ -120,6 +122,7 @@ TensorDesc Axes::output_like(const TensorDesc& query, const TensorDesc& value) c
   TensorDesc output = foveal::output_like(query, value);
   int64_t stride = 1;
   for (size_t i = letters_.size(); letters_ != kOwn && i-- > 0;) {
+    if (letters_[i] == 'g') continue;
     const size_t axis = kOwn.find(letters_[i]);
     output.strides[axis] = stride;
     stride *= std::max<int64_t>(1, output.shape[axis]);
@@ -127,9 +130,20 @@ TensorDesc Axes::output_like(const TensorDesc& query, const TensorDesc& value) c
   return output;
 }
 
-nb::list Axes::arranged(const std::array<int64_t, 4>& figures) const {
+nb::list Axes::shape_of(const TensorDesc& output, int64_t groups) const {
   nb::list list;
-  for (const char letter : letters_) list.append(figures[kOwn.find(letter)]);
+  for (const char letter : letters_) {
+    const int64_t size = letter == 'g' ? groups : output.shape[kOwn.find(letter)];
+    list.append(letter == 'h' && has('g') ? size / std::max<int64_t>(1, groups) : size);
+  }
+  return list;
+}
+
+nb::list Axes::strides_of(const TensorDesc& output, int64_t groups) const {
+  const int64_t group_stride = output.heads() / std::max<int64_t>(1, groups) * output.strides[1];
+  nb::list list;
+  for (const char letter : letters_)
+    list.append(letter == 'g' ? group_stride : output.strides[kOwn.find(letter)]);
   return list;
 }
 

@@ -28,23 +28,25 @@ Tensor parse_codes(const char* operation, const char* name, nanobind::handle fie
 /// "bthd" is [batch, tokens, heads, dim]. An axis that it lacks has one element.
 ///
 /// "btghd" has groups of heads. Those of q must be viewable as one axis, and all else is read at
-/// each group's first head. The output is then "bthd".
+/// each group's first head.
 class Axes {
  public:
   explicit Axes(std::string_view letters = kOwn);
 
-  /// `read` is parse_tensor, or parse_codes.
+  /// With `codes`, the type may be int8.
   [[nodiscard]] Tensor parse(const char* operation, const char* name, nanobind::handle fields,
-                             decltype(&parse_codes) read = parse_tensor) const;
+                             bool codes = false) const;
   /// The output that a call allocates: contiguous, unless the order is foveal's own.
   [[nodiscard]] TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) const;
-  /// A shape or strides in the caller's order.
-  [[nodiscard]] nanobind::list arranged(const std::array<int64_t, 4>& figures) const;
+  /// In the caller's order. `groups` counts the K/V heads.
+  [[nodiscard]] nanobind::list shape_of(const TensorDesc& output, int64_t groups) const;
+  [[nodiscard]] nanobind::list strides_of(const TensorDesc& output, int64_t groups) const;
 
  private:
   static constexpr std::string_view kOwn = "bhtd";
 
-  bool grouped_;
+  [[nodiscard]] bool has(char letter) const { return letters_.find(letter) != std::string::npos; }
+
   std::string letters_;
 };
 

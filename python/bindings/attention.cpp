@@ -152,8 +152,8 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
                 int cpu_threads) {
   const Axes axes = options.contains("axes") ? Axes(text_of(options["axes"])) : Axes();
   const Tensor q = axes.parse(kOperation, "q", query);
-  const Tensor k = axes.parse(kOperation, "k", key, parse_codes);
-  const Tensor v = axes.parse(kOperation, "v", value, parse_codes);
+  const Tensor k = axes.parse(kOperation, "k", key, /*codes=*/true);
+  const Tensor v = axes.parse(kOperation, "v", value, /*codes=*/true);
   Call call{.problem = {.query = q.description,
                         .key = k.description,
                         .value = v.description,
@@ -206,9 +206,13 @@ void bind_attention(nb::module_& module) {
 
   nb::class_<Call>(module, "Call")
       .def_prop_ro("output_shape",
-                   [](const Call& self) { return self.axes.arranged(self.problem.output.shape); })
+                   [](const Call& self) {
+                     return self.axes.shape_of(self.problem.output, self.problem.key.heads());
+                   })
       .def_prop_ro("output_strides",
-                   [](const Call& self) { return self.axes.arranged(self.problem.output.strides); })
+                   [](const Call& self) {
+                     return self.axes.strides_of(self.problem.output, self.problem.key.heads());
+                   })
       .def_prop_ro("lse_shape",
                    [](const Call& self) {
                      const TensorDesc& query = self.problem.query;

@@ -56,7 +56,7 @@ class NamedArguments {
   template <class Operand>
   [[nodiscard]] Operand tokens(const char* name) const {
     const Axes axes = has("axes") ? Axes(text("axes")) : Axes();
-    const Tensor parsed = axes.parse(operation_, name, required(name), parse_codes);
+    const Tensor parsed = axes.parse(operation_, name, required(name), /*codes=*/true);
     return {parsed.description, parsed.data};
   }
 

@@ -156,8 +156,6 @@ def fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None
         raise InvalidArgumentError(
             "attention: q and v need four axes. View them as [batch, heads, tokens, dim]."
         )
-    if "g" in axes:
-        q, axes = q.flatten(2, 3), "bthd"
     if out is None:
         heads_inside_tokens = axes == "bhtd" and q.stride(1) != 0 and q.stride(1) < q.stride(2)
         out = torch.empty_permuted(
@@ -167,6 +165,8 @@ def fake_attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None
             device=q.device,
         )
     rows = [q.shape[axes.index(axis)] if axis in axes else 1 for axis in "bht"]
+    if "g" in axes:
+        rows[1] *= q.shape[2]
     return out, q.new_empty(rows, dtype=torch.float32) if values.get("return_lse") else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal import _attention, _autograd, _direct, _operators
 from foveal._errors import InvalidArgumentError
-from foveal._options import Corner, Tensors, Values, check_call
+from foveal._options import OPERANDS, Corner, Tensors, Values, check_call
 from foveal._tensors import check_tensors
 from foveal.compat._precision import current_precision
 
@@ -22,7 +22,9 @@ def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
         values.setdefault("precision", precision)
     if trains and not torch.compiler.is_dynamo_compiling():
         # Masks and slopes are often made once, under inference mode. Autograd cannot save those.
-        tensors |= {name: x.clone() for name, x in tensors.items() if x.is_inference()}
+        for name in tensors.keys() - OPERANDS:
+            if tensors[name].is_inference():
+                tensors[name] = tensors[name].clone()
     try:
         results = _attention.attend(tensors, values, trains)
     except InvalidArgumentError as error:
@@ -64,7 +66,8 @@ def detached(tensors: Tensors) -> Tensors:
 
 def band_values(corner: Corner, left: int | None, right: int | None) -> Values:
     """For a query that sees `left` keys before its level one and `right` after. None is all."""
-    left, right = _plain(left), _plain(right)
+    if left is not None or right:
+        left, right = _plain(left), _plain(right)
     if right == 0:
         return {"causal": corner} if left is None else {"causal": corner, "window": (left, None)}
     return {} if left is None and right is None else {"diagonal": corner, "window": (left, right)}

@@ -73,10 +73,11 @@ class Inputs:
         if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
             raise InvalidArgumentError("attention: query, key or value is no tensor. Pass three.")
         queries, keys, values = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-        coded = k.dtype == torch.int32
+        dtype = k.dtype
+        coded = dtype is torch.int32
         if not 3 <= len(queries) == len(keys) <= 5:
             self._reject("their axes do not fit", "Pass 3, 4 or 5 axes, the same for all")
-        if k.dtype != v.dtype or (q.dtype != k.dtype and not coded):
+        if dtype is not v.dtype or (dtype is not q.dtype and not coded):
             self._reject("their types differ", "Pass one type, or int32 for key and value")
         if not q.device == k.device == v.device:
             self._reject("their devices differ", "Move them to one")

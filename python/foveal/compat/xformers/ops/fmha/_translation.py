@@ -130,11 +130,11 @@ def attend(
     tensors, values = call_of(inp, int4_groups, every_head=trains and differentiable)
     if trains and not differentiable:
         tensors = _calls.detached(tensors)
-    out, lse = _calls.attend(tensors, values | options)
-    if inp.query.ndim == 5:
-        batch, queries, groups, heads, _ = inp.query.shape
-        out = out.view(batch, queries, groups, heads, out.shape[3])
-        lse = None if lse is None else lse.view(batch, groups, heads, queries)
+    out, lse = _calls.attend(tensors, values | options if options else values)
+    if values["axes"] == "bthd" and inp.query.ndim == 5:
+        out = out.unflatten(2, inp.query.shape[2:4])
+    if lse is not None and out.ndim == 5:
+        lse = lse.unflatten(1, out.shape[2:4])
     return out, lse, tensors.get("dropout_state")
 
 
