@@ -244,6 +244,7 @@ def for_examples(examples, kernel, seed, check):
     run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_any_call_keeps_the_promise(kernel, seed):
     for_examples(
