@@ -208,7 +208,7 @@ def test_calls_compile():
     ("name", "shapes", "options", "phrase"),
     [
         ("func", [(9, 2)] * 3, {}, "View it as [batch, tokens, heads, dim]"),
-        ("func", [(1, 9, 3), (1, 9, 2), (1, 9, 2)], {}, "Give q a multiple"),
+        ("func", [(1, 9, 3), (1, 9, 2), (1, 9, 2)], {}, "Pass a multiple"),
         ("func", [(1, 9, 2)] * 3, {"window_size": 5}, "window_size is 5"),
         ("func", [(1, 9, 2)] * 3, {"window_size": (1.5, 2)}, "window_size is"),
         ("func", [(1, 9, 2)] * 3, {"dropout_p": -0.1}, "dropout is"),

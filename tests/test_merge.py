@@ -9,7 +9,7 @@ import torch
 import foveal
 from support.accuracy import assert_accurate, assert_same
 from support.features import normal
-from support.kernels import DTYPES
+from support.kernels import DTYPES, random_inputs
 from support.layouts import dim_first, every_other_element, tokens_first
 from support.refusals import refusal
 
@@ -252,3 +252,18 @@ def test_parts_that_do_not_fit_together(spoil, phrases):
 def test_parts_on_different_devices():
     with refusal(foveal.InvalidArgumentError, "lses[0] is on cpu", "one device"):
         foveal.merge(parts("cuda", 2)[0], parts("cpu", 2)[1])
+
+
+def test_the_explicit_backward_pass_takes_merged_results(device):
+    q, k, v = random_inputs(device, 20, 48, dim=32, dtype=torch.float32)
+    bias = torch.full((1,), 300.0, device=device)  # High enough that a row would be summed again.
+    out, lse = foveal.attention(q, k, v, bias=bias, return_lse=True)
+    whole = foveal.attention_backward(out, q, k, v, out, lse, bias=bias)
+    shares = [
+        foveal.attention_backward(out, q, *part, out, lse, bias=bias, merged=True)
+        for part in zip(k.chunk(2, 2), v.chunk(2, 2), strict=True)
+    ]
+    found = sum(x.q for x in shares), torch.cat([x.v for x in shares], dim=2)
+    torch.testing.assert_close(found, (whole.q, whole.v), rtol=1e-3, atol=1e-4)
+    with pytest.raises(foveal.UnsupportedError, match='precision="exact"'):
+        foveal.attention_backward(out, q, k, v, out, lse, merged=True, precision="balanced")

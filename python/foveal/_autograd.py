@@ -18,7 +18,11 @@ TRAINING: Values = {"return_lse": True, "with_backward": True}
 
 
 def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
-    out, lse = _Attention.apply(tuple(tensors), values | TRAINING, *tensors.values())
+    # Masks and slopes are often made once, under inference mode. Autograd cannot save those.
+    inputs = [
+        x.clone() if name not in OPERANDS and x.is_inference() else x for name, x in tensors.items()
+    ]
+    out, lse = _Attention.apply(tuple(tensors), values | TRAINING, *inputs)
     return out, lse if values.get("return_lse") else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal import _direct, _operators
 from foveal._operation import Operation
-from foveal._options import Tensors, Values
+from foveal._options import STORED, Tensors, Values
 
 State: TypeAlias = dict[str, Any]
 
@@ -53,6 +53,11 @@ def append(
     return lengths
 
 
+def new_rotated(q: Tensor, cos: Tensor | None) -> Tensor | None:
+    """On a GPU there is always a copy of q, since that is what turns NaN if there is no room."""
+    return torch.empty_like(q) if cos is not None or q.is_cuda else None
+
+
 def truncate(state: State, length: Tensor) -> None:
     _truncate("KVCache", **{name: state.get(name) for name in _BOOK_NAMES}, length=length)
 
@@ -78,8 +83,7 @@ def _attend(
     state: State, tensors: Tensors, values: Values, look: Callable[[], int | None]
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
-    # On a GPU it is this copy that turns NaN, if a graph finds no room.
-    rotated = torch.empty_like(q) if state.get("cos") is not None or q.is_cuda else None
+    rotated = new_rotated(q, state.get("cos"))
     lengths = append(state, k, v, q, rotated)
     longest = look()
     index, offsets = state.get("sequences"), state.get("cu_seqlens")
@@ -116,7 +120,7 @@ def _narrow(tensors: Tensors, longest: int | None) -> None:
     if "page_table" in tensors:
         tensors["page_table"] = tensors["page_table"][:, : -(-keys // tensors["k"].shape[2])]
         return
-    for name in tensors.keys() & {"k", "v", "k_coefficients", "v_coefficients"}:
+    for name in tensors.keys() & STORED:
         tensors[name] = tensors[name][:, :, :keys]
 
 

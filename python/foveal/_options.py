@@ -24,6 +24,8 @@ Values: TypeAlias = dict[str, Any]
 
 # A call has q, k and v, or a tensor that packs several of them and is named after those.
 OPERANDS = ("q", "k", "v", "kv", "qkv")
+# What a cache holds for each key.
+STORED = frozenset(["k", "v", "k_coefficients", "v_coefficients"])
 DIFFERENTIABLE = frozenset([*OPERANDS, "bias", "mask", "sinks"])
 
 

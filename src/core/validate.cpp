@@ -44,7 +44,8 @@ void check_shapes(const AttentionProblem& problem) {
   if (value.dim() == 0) mismatch("v needs a head dim above 0", "Put the head dim last.");
   if (key.heads() == 0 ? query.heads() != 0 : query.heads() % key.heads() != 0) {
     mismatch("q's heads are not a multiple of k's",
-             "If the tensors are [batch, tokens, heads, dim], pass x.transpose(1, 2).");
+             "Pass a multiple. If foveal.attention was given "
+             "[batch, tokens, heads, dim], pass x.transpose(1, 2).");
   }
   if (const auto needed = output_like(query, value).shape; problem.output.shape != needed) {
     kCheck.reject("out is ", bracketed(problem.output.shape), " but the result is ",

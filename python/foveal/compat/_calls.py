@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal import _attention, _autograd, _direct, _operators
 from foveal._errors import InvalidArgumentError
-from foveal._options import OPERANDS, Corner, Tensors, Values, check_call
+from foveal._options import STORED, Corner, Tensors, Values, check_call
 from foveal._tensors import check_tensors
 from foveal.compat._precision import current_precision
 
@@ -20,18 +20,7 @@ def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     trains = check_call(tensors, values)
     if (precision := current_precision(trains)) != "exact":
         values.setdefault("precision", precision)
-    if trains and not torch.compiler.is_dynamo_compiling():
-        # Masks and slopes are often made once, under inference mode. Autograd cannot save those.
-        for name in tensors.keys() - OPERANDS:
-            if tensors[name].is_inference():
-                tensors[name] = tensors[name].clone()
-    try:
-        results = _attention.attend(tensors, values, trains)
-    except InvalidArgumentError as error:
-        cause, native_advice, _ = str(error).partition(" If the tensors are")
-        if native_advice:
-            raise InvalidArgumentError(f"{cause} Give q a multiple of k's heads.") from None
-        raise
+    results = _attention.attend(tensors, values, trains)
     return results if isinstance(results, tuple) else (results, None)
 
 
@@ -66,8 +55,7 @@ def detached(tensors: Tensors) -> Tensors:
 
 def band_values(corner: Corner, left: int | None, right: int | None) -> Values:
     """For a query that sees `left` keys before its level one and `right` after. None is all."""
-    if left is not None or right:
-        left, right = _plain(left), _plain(right)
+    left, right = _plain(left), _plain(right)
     if right == 0:
         return {"causal": corner} if left is None else {"causal": corner, "window": (left, None)}
     return {} if left is None and right is None else {"diagonal": corner, "window": (left, right)}
@@ -84,7 +72,7 @@ def split_pages(tensors: Tensors) -> None:
     part = size & -size
     if part == size >= 16:
         return
-    for name in tensors.keys() & {"k", "v", "k_coefficients", "v_coefficients"}:
+    for name in tensors.keys() & STORED:
         x = tensors[name]
         if part < 16 or (len(x) > 1 and x.stride(0) != size * x.stride(1)):
             raise InvalidArgumentError(
@@ -93,5 +81,5 @@ def split_pages(tensors: Tensors) -> None:
             )
         tensors[name] = x.view(-1, part, *x.shape[2:])
     table = tensors["page_table"]
-    steps = table.new_ones(size // part).cumsum(0) - 1
+    steps = torch.arange(size // part, device=table.device)
     tensors["page_table"] = (table[..., None] * (size // part) + steps).flatten(-2)

@@ -123,8 +123,7 @@ def _check_room(tensors: Tensors, length: int) -> None:
 def _append(tensors: Tensors, interleaved: bool, queries_advance: bool) -> None:
     """Leaves in `tensors` the call that attends."""
     q = tensors["q"]
-    # On a GPU it is this copy that turns NaN, if a sequence has no room.
-    rotated = torch.empty_like(q) if "cos" in tensors or q.is_cuda else None
+    rotated = _cache_calls.new_rotated(q, tensors.get("cos"))
     lengths = q.new_empty(q.shape[0], dtype=torch.int32)
     _cache_calls.write(
         _NAME,

@@ -16,19 +16,9 @@ from foveal._errors import InvalidArgumentError
 from foveal._options import OPERANDS, Tensors, Values
 from foveal._tensors import check_tensors
 from foveal.compat import _calls
-from foveal.compat.flash_attn._kv_cache import flash_attn_with_kvcache
+from foveal.compat.flash_attn._kv_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from foveal.compat.flash_attn._options import Window, exported_lse, imported_lse, score_values
 from foveal.compat.flash_attn._weights import signed_weights
-
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
 
 
 def flash_attn_func(

@@ -37,13 +37,6 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
 
 
-def check_window(**sides: int) -> None:
-    """`window_size` counts the level key too."""
-    for name, side in sides.items():
-        if side < (least := int(name == "window_size")):
-            raise InvalidArgumentError(f"{name} is {side}. Pass at least {least}.")
-
-
 class AttentionBias:
     """A mask that is described rather than stored."""
 
@@ -59,6 +52,9 @@ class AttentionBias:
             .contiguous()
         )
 
+    def __post_init__(self) -> None:
+        """Subclasses check their fields here."""
+
     def to(self, device: Device) -> Self:
         return self
 
@@ -67,6 +63,40 @@ class AttentionBias:
 
     def _add_tensors(self, tensors: Tensors) -> None:
         """To a call that has its q, k and v, as [batch, tokens, heads, dim]."""
+
+
+@dataclasses.dataclass(eq=False)
+class LastKeys(AttentionBias):
+    """Makes the next base causal, with only a query's last `_window_size` keys."""
+
+    _window_size: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._window_size < 1:
+            raise InvalidArgumentError(f"window_size is {self._window_size}. Pass at least 1.")
+
+    def _band(self) -> Band:
+        return Band(super()._band().corner, self._window_size - 1, 0)
+
+
+@dataclasses.dataclass(eq=False)
+class NearKeys(AttentionBias):
+    """Leaves a query its level key, and so many before and after it."""
+
+    window_left: int
+    window_right: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.window_left, self.window_right) < 0:
+            raise InvalidArgumentError(
+                f"window_left is {self.window_left} and window_right is {self.window_right}. "
+                "Pass at least 0."
+            )
+
+    def _band(self) -> Band:
+        return Band(left=self.window_left, right=self.window_right)
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
@@ -82,30 +112,15 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
 
 
 @dataclasses.dataclass(unsafe_hash=True)
-class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottomRightMask):
+class LowerTriangularFromBottomRightLocalAttentionMask(
+    LastKeys, LowerTriangularFromBottomRightMask
+):
     """The same, but a query sees only its last `_window_size` keys."""
-
-    _window_size: int
-
-    def __post_init__(self) -> None:
-        check_window(window_size=self._window_size)
-
-    def _band(self) -> Band:
-        return Band(left=self._window_size - 1, right=0)
 
 
 @dataclasses.dataclass(unsafe_hash=True)
-class LocalAttentionFromBottomRightMask(AttentionBias):
+class LocalAttentionFromBottomRightMask(NearKeys):
     """A query sees its level key, and so many before and after it."""
-
-    window_left: int
-    window_right: int
-
-    def __post_init__(self) -> None:
-        check_window(window_left=self.window_left, window_right=self.window_right)
-
-    def _band(self) -> Band:
-        return Band(left=self.window_left, right=self.window_right)
 
 
 class AttentionBiasSubTensor(AttentionBias):

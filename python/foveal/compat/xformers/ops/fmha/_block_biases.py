@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
 from foveal._options import Tensors
-from foveal.compat.xformers.ops.fmha._biases import AttentionBias, Band, additive, check_window
+from foveal.compat.xformers.ops.fmha._biases import AttentionBias, Band, LastKeys, additive
 from foveal.compat.xformers.ops.fmha._lengths import Device, _SeqLenInfo
 
 if TYPE_CHECKING:
@@ -192,33 +192,20 @@ class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
 
 
 @dataclasses.dataclass(eq=False)
-class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
+class BlockDiagonalCausalLocalAttentionMask(LastKeys, BlockDiagonalCausalMask):
     """A query sees only its last `_window_size` keys."""
-
-    _window_size: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_window(window_size=self._window_size)
         if any(queries - self._window_size >= keys for queries, keys in self._sizes()):
             raise _BlindQueriesError(
                 f"{type(self).__name__}: a block's last query would see no key within "
                 f"{self._window_size}. Pass more keys, or a wider window."
             )
 
-    def _band(self) -> Band:
-        return Band("top_left", self._window_size - 1, 0)
-
 
 @dataclasses.dataclass(eq=False)
-class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFromBottomRightMask):
+class BlockDiagonalCausalLocalAttentionFromBottomRightMask(
+    LastKeys, BlockDiagonalCausalFromBottomRightMask
+):
     """A query sees only its last `_window_size` keys."""
-
-    _window_size: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_window(window_size=self._window_size)
-
-    def _band(self) -> Band:
-        return Band(left=self._window_size - 1, right=0)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
-from foveal._options import Tensors
+from foveal._options import STORED, Tensors
 from foveal.compat._calls import split_pages
-from foveal.compat.xformers.ops.fmha._biases import Band, check_window
+from foveal.compat.xformers.ops.fmha._biases import Band, LastKeys, NearKeys
 from foveal.compat.xformers.ops.fmha._block_biases import Blocks
 from foveal.compat.xformers.ops.fmha._lengths import (
     Device,
@@ -83,14 +83,8 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
 
 
 @dataclasses.dataclass(eq=False)
-class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMask):
+class BlockDiagonalCausalLocalAttentionPaddedKeysMask(LastKeys, BlockDiagonalPaddedKeysMask):
     """Causal, and a query sees only its last `_window_size` keys."""
-
-    _window_size: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_window(window_size=self._window_size)
 
     @classmethod
     def from_seqlens_local(
@@ -104,20 +98,10 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMas
     ) -> Self:
         return cls(*_padded(q_seqlen, kv_padding, kv_seqlen, device), window_size)
 
-    def _band(self) -> Band:
-        return Band(left=self._window_size - 1, right=0)
-
 
 @dataclasses.dataclass(eq=False)
-class BlockDiagonalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMask):
+class BlockDiagonalLocalAttentionPaddedKeysMask(NearKeys, BlockDiagonalPaddedKeysMask):
     """A query sees its level key, and so many before and after it."""
-
-    window_left: int
-    window_right: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_window(window_left=self.window_left, window_right=self.window_right)
 
     @classmethod
     def from_seqlens_local(
@@ -131,9 +115,6 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMask):
         device: Device | None = None,
     ) -> Self:
         return cls(*_padded(q_seqlen, kv_padding, kv_seqlen, device), window_left, window_right)
-
-    def _band(self) -> Band:
-        return Band(left=self.window_left, right=self.window_right)
 
 
 class BlockDiagonalGappyKeysMask(Blocks):
@@ -228,7 +209,7 @@ class _Pages(Blocks):
             raise InvalidArgumentError(
                 f"attention: there are {keys} keys. Pass whole pages of {self.page_size}."
             )
-        for name in tensors.keys() & {"k", "v", "k_coefficients", "v_coefficients"}:
+        for name in tensors.keys() & STORED:
             x = tensors[name]
             tensors[name] = x.view(keys // self.page_size, self.page_size, *x.shape[2:])
         tensors["cu_seqlens_q"] = self.q_seqinfo.seqstart
