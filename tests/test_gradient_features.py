@@ -222,6 +222,18 @@ def test_the_weights_of_rows_masked_by_a_huge_number_still_sum_to_one(kernel, lo
     torch.testing.assert_close(total, torch.full_like(total, rows), rtol=2**-7, atol=0)
 
 
+@exact
+@pytest.mark.parametrize("lowest", [-(2.0**15), -(2.0**30)])
+def test_a_sink_as_low_as_a_huge_mask_has_the_weight_of_one_key(kernel, lowest):
+    q, k, v = inputs(kernel)
+    mask = torch.full((1, KEYS), lowest, device=kernel.device)
+    sinks = torch.full((4,), lowest, device=kernel.device, requires_grad=True)
+    out = kernel(torch.zeros_like(q), k, v + 1, mask=mask, sinks=sinks, scale=1.0)
+    out.sum().backward()
+    expected = -out.detach().float().sum((0, 2, 3)) / (KEYS + 1)
+    torch.testing.assert_close(sinks.grad, expected, rtol=1e-4, atol=0)
+
+
 def test_a_list_that_changes_after_the_call_does_not_reach_the_backward_pass():
     q, k, v = random_inputs("cpu", 30, 30)
     window = [3, 3]

@@ -267,3 +267,25 @@ def test_the_explicit_backward_pass_takes_merged_results(device):
     torch.testing.assert_close(found, (whole.q, whole.v), rtol=1e-3, atol=1e-4)
     with pytest.raises(foveal.UnsupportedError, match='precision="exact"'):
         foveal.attention_backward(out, q, k, v, out, lse, merged=True, precision="balanced")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_merged_rows_under_a_huge_mask_give_no_silently_wrong_share(device, dtype):
+    q, k, v = random_inputs(device, 20, 48, dim=32, dtype=dtype)
+    mask = torch.zeros(20, 1, device=device)
+    mask[3] = -1e9
+    out, lse = foveal.attention(q, k, v, mask=mask, return_lse=True)
+
+    def share(gradient):
+        half = k[:, :, :24], v[:, :, :24]
+        return foveal.attention_backward(gradient, q, *half, out, lse, mask=mask, merged=True)
+
+    gradient = out.clone()
+    if device == "cpu":
+        with refusal(ValueError, "query 3 of head 0 of batch item 0", "boolean mask"):
+            share(gradient)
+    else:
+        assert share(gradient).q[:, :, 3].isnan().all()
+    gradient[:, :, 3] = 0
+    whole = foveal.attention_backward(gradient, q, k, v, out, lse, mask=mask)
+    torch.testing.assert_close(share(gradient).v, whole.v[:, :, :24])

@@ -12,9 +12,13 @@
 namespace foveal {
 
 /// A backward pass must trust a log-sum-exp that may be a merged one. From here on, just past rows
-/// under float16's lowest number, its rounding would move weights by 1%, and the row is summed
-/// again.
+/// under float16's lowest number, its rounding would move weights by 1%, so the row may have no
+/// gradient.
 inline constexpr float kUnusableLse = 0x1p17F;
+
+FOVEAL_INLINE bool is_unusable_lse(float lse) {
+  return larger(lse, -lse) >= kUnusableLse && larger(lse, -lse) != infinity();
+}
 
 /// Indices into the caller's tensors.
 struct ScorePlace {

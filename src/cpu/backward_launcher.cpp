@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "core/features.hpp"
+#include "core/text.hpp"
 #include "cpu/call.hpp"
 #include "cpu/turn.hpp"
 #include "cpu/waves.hpp"
@@ -89,15 +91,31 @@ void add_sink_gradients(const Call& call, const Sequences& sequences, const Elem
   for (i64 index = 0; index < sequences.count; ++index) {
     const Sequence sequence = sequences.at(index);
     for (i64 head = 0; head < heads; ++head) {
-      const double sink = call.terms.sinks.of_head(index, head, 0);
-      if (sink == -infinity()) continue;
-      const i64 first = (sequence.batch * heads + head) * call.queries + sequence.first_query;
-      double sum = 0;
-      for (i64 row = first; row < first + sequence.mask.queries; ++row) {
-        sum -= std::exp(sink - call.lse[row]) * call.gradients.row_terms[row];
-      }
+      const float* terms = call.gradients.sink_terms +
+                           ((sequence.batch * heads + head) * call.queries + sequence.first_query);
+      const double sum = std::accumulate(terms, terms + sequence.mask.queries, 0.0);
       *reinterpret_cast<float*>(sums.at(0, 0, index, head)) += static_cast<float>(sum);
     }
+  }
+}
+
+/// See kUnusableLse.
+void check_merged_rows(const BackwardProblem& problem, const BackwardBuffers& buffers) {
+  const TensorDesc& shape = problem.output_gradient;
+  const ElementView gradient = element_view(shape, buffers.output_gradient);
+  for (i64 row = 0; row < shape.batch() * shape.heads() * shape.tokens(); ++row) {
+    const float lse = buffers.forward.lse[row];
+    if (!is_unusable_lse(lse)) continue;
+    const i64 query = row % shape.tokens(), head = row / shape.tokens() % shape.heads();
+    const i64 batch = row / shape.tokens() / shape.heads();
+    bool has_gradient = problem.optional.lse && buffers.optional.lse[row] != 0;
+    for (i64 channel = 0; channel < shape.dim(); ++channel)
+      has_gradient |= gradient.number(batch, head, query, channel) != 0;
+    if (!has_gradient) continue;
+    fail(ErrorCode::invalid_argument, "attention_backward: query ", query, " of head ", head,
+         " of batch item ", batch, " has a log-sum-exp of ", lse,
+         ", which is too coarse to give these keys' share of a merged result. Hide keys with a "
+         "boolean mask or -inf, or give that row a gradient of 0.");
   }
 }
 
@@ -115,16 +133,17 @@ class CpuBackwardLauncher final : public BackwardLauncher {
         query.batch() * blocks_of(schedule_.longest()) + sequence_count(problem.forward) + 2;
     progress_ = layout_.reserve_for<std::atomic<int>>(blocks * problem.forward.key.heads());
     if (problem.optional.sinks) {
-      row_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
+      sink_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
     }
   }
 
   [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
 
   void run(const BackwardBuffers& buffers, void* /*stream*/) const override {
+    if (problem_.merged) check_merged_rows(problem_, buffers);
     const auto& wanted = problem_.optional;
     Call call = backward_call_of(problem_, buffers);
-    if (wanted.sinks) call.gradients.row_terms = row_terms_.in(buffers.workspace);
+    if (wanted.sinks) call.gradients.sink_terms = sink_terms_.in(buffers.workspace);
     const Sequences sequences = sequences_of(problem_.forward, buffers.forward.extras);
 
     clear_sums(wanted.mask, buffers.optional.mask, schedule_.threads());
@@ -161,7 +180,7 @@ class CpuBackwardLauncher final : public BackwardLauncher {
   WorkspaceLayout layout_;
   WaveSchedule schedule_;
   WorkspaceLayout::Part<std::atomic<int>> progress_;
-  WorkspaceLayout::Part<float> row_terms_;
+  WorkspaceLayout::Part<float> sink_terms_;
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ struct Gradients {
   const float* lse;        ///< Null if there is none.
   ElementView mask, bias;  ///< Added to, if they are wanted.
   float* score_amax;       ///< Null if it is not wanted.
-  float* row_terms;        ///< Written like the log-sum-exp, unless null.
+  float* sink_terms;       ///< Each row's dS at its sink, laid out as the log-sum-exp. May be null.
   bool merged;
 };
 

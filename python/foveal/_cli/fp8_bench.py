@@ -133,7 +133,9 @@ def _attention(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator
     exact = partial(
         foveal.attention, wide[0], wide[1], wide[2], causal=shape.causal, return_lse=True
     )
-    yield _Case(f"attention {shape.name}", forward, work, "FLOP", "exact", exact)
+    yield _Case(f"attention {shape.name}, fast", forward, work, "FLOP", "exact", exact)
+    balanced = partial(forward, precision="balanced")
+    yield _Case(f"attention {shape.name}, balanced", balanced, work, "FLOP", "exact", exact)
     backward = partial(
         fp8.attention_backward,
         fp8.cast(gradient, E5M2),

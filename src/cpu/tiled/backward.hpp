@@ -149,10 +149,20 @@ class Backward {
     saved_[strip].set_row_terms(gradients, rows, weight_gradients_.times_own_rows(strip, staging_));
   }
 
+  [[nodiscard]] float sink_of(const QueryRows& rows, int row) const {
+    return of_head(call_.terms.sinks, head_.sequence_index, rows.head(row), -kInfinity);
+  }
+
+  void set_sink_weight(int strip, const QueryRows& rows, int row, double weight) const {
+    call_.gradients.sink_terms[rows.index(row)] = saved_[strip].sink_term(row, weight);
+  }
+
   void start_strip(int strip, const QueryRows& rows) const {
     clear(query_sums_ + strip * query_sum_floats(), query_sum_floats());
     saved_[strip].read_lse(call_, rows);
     start_output_gradients(strip, rows);
+    for (int row = 0; call_.gradients.sink_terms != nullptr && row < rows.count(); ++row)
+      set_sink_weight(strip, rows, row, saved_[strip].weight_of(row, sink_of(rows, row)));
     if (keys_ == 0) return;
 
     const int width = padded(call_.dim);
@@ -197,9 +207,10 @@ class Backward {
     const QueryRows rows = block.rows(strip);
     for (int row = 0; row < rows.count(); ++row) {
       if (!saved_[strip].is_coarse(row)) continue;
-      const float sink =
-          of_head(call_.terms.sinks, head_.sequence_index, rows.head(row), -kInfinity);
+      const float sink = sink_of(rows, row);
       saved_[strip].set_level(row, softmax_[strip].level(row, sink));
+      if (call_.gradients.sink_terms != nullptr && sink != -kInfinity)
+        set_sink_weight(strip, rows, row, softmax_[strip].with_sink(row, sink).sink_weight);
     }
   }
 

@@ -23,8 +23,15 @@ class SavedRows {
       if (gradients.lse != nullptr) lse_gradient_[row] = gradients.lse[rows.index(row)];
       row_term_[row] -= lse_gradient_[row];
       if (is_blind(row)) row_term_[row] = 0;
-      if (gradients.row_terms != nullptr) gradients.row_terms[rows.index(row)] = row_term_[row];
     }
+  }
+
+  /// The dS of a sink with this weight. Its value is 0.
+  [[nodiscard]] float sink_term(int row, double weight) const {
+    return static_cast<float>(-weight * row_term_[row]);
+  }
+  [[nodiscard]] double weight_of(int row, double score) const {
+    return score == -kInfinity ? 0 : std::exp(score - lse_[row]);
   }
 
   /// Rows with no key and no sink, and spare lanes, may hold anything and have no gradient.

@@ -24,6 +24,7 @@ struct Blend {
 struct SunkRow {
   float lse;
   float share;  ///< Of the weight, that is left to the keys.
+  float sink_weight;
 };
 
 /// A row's finished softmax: weight = 2^((score - top) * unit_log2 + offset_log2).
@@ -84,11 +85,12 @@ class Softmax {
   }
 
   [[nodiscard]] SunkRow with_sink(int row, float sink) const {
-    if (saw_no_key(row)) return {sink, sink <= kInfinity ? 0 : sink};  // Keeps NaN.
+    if (saw_no_key(row)) return {sink, sink <= kInfinity ? 0 : sink, 1};  // Keeps NaN.
     const double top = larger(top_score(row), double{sink});
     const double keys = sum_[row] * std::exp(top_score(row) - top);
-    const double all = keys + std::exp(sink - top);
-    return {static_cast<float>(top + std::log(all)), static_cast<float>(keys / all)};
+    const double own = std::exp(sink - top), all = keys + own;
+    return {static_cast<float>(top + std::log(all)), static_cast<float>(keys / all),
+            static_cast<float>(own / all)};
   }
 
   [[nodiscard]] float lse(int row) const {

@@ -67,6 +67,10 @@ TensorDesc per_row(const TensorDesc& query) {
           .strides = {query.heads() * query.tokens(), query.tokens(), 1, 1}};
 }
 
+bool needs_masses(const BackwardProblem& problem) {
+  return has_added_term(problem.forward) && !problem.merged;
+}
+
 }  // namespace
 
 Program GeneralBackwardLauncher::program(const BackwardProblem& problem, int sm) {
@@ -87,7 +91,7 @@ GeneralBackwardLauncher::GeneralBackwardLauncher(const BackwardProblem& problem,
       rows_(problem.forward.query.batch() * problem.forward.query.heads() *
             problem.forward.query.tokens()),
       row_terms_(workspace_.reserve_for<float>(rows_)),
-      masses_(workspace_.reserve_for<RowMass>(has_added_term(problem.forward) ? rows_ : 0)) {}
+      masses_(workspace_.reserve_for<RowMass>(needs_masses(problem) ? rows_ : 0)) {}
 
 void GeneralBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) const {
   const ContextScope context(problem_.forward.query.device.index);
@@ -105,7 +109,7 @@ void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* 
       .output_gradient = element_view(problem_.output_gradient, buffers.output_gradient),
       .lse_gradient = view_if_any(optional.lse, buffers.optional.lse),
       .row_terms = row_terms_.in(buffers.workspace),
-      .masses = has_added_term(forward) ? masses_.in(buffers.workspace) : nullptr,
+      .masses = needs_masses(problem_) ? masses_.in(buffers.workspace) : nullptr,
       .only_if = only_if,
       .score_amax = buffers.optional.score_amax,
       .merged = problem_.merged};
@@ -118,14 +122,14 @@ void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* 
   if (rows_ > 0) {
     find_row_terms_.launch(general_grid(ceil_div<i64>(rows_, kGeneralWarps)), params, queue);
   }
-  if (has_added_term(forward)) sum(SumOf::weights, per_row(forward.query), nullptr);
+  if (needs_masses(problem_)) sum(SumOf::weights, per_row(forward.query), nullptr);
   sum(SumOf::query, problem_.query_gradient, buffers.query_gradient);
   sum(SumOf::key, problem_.key_gradient, buffers.key_gradient);
   sum(SumOf::value, problem_.value_gradient, buffers.value_gradient);
   sum(forward.bias_before_scale ? SumOf::early_term : SumOf::late_term, optional.bias,
       buffers.optional.bias);
   sum(SumOf::late_term, optional.mask, buffers.optional.mask);
-  if (only_if == nullptr) sinks_.launch(problem_, buffers, params.row_terms, queue);
+  sinks_.launch(problem_, buffers, {params.row_terms, params.masses, only_if}, queue);
 }
 
 Refusal GeneralBackwardKernel::why_not(const BackwardProblem& problem,

@@ -17,8 +17,8 @@ class GeneralBackwardLauncher final : public BackwardLauncher {
   [[nodiscard]] size_t workspace_bytes() const override { return workspace_.bytes(); }
   void run(const BackwardBuffers& buffers, void* stream) const override;
 
-  /// With `only_if`, it replaces another kernel's gradients if that word on the device is not 0,
-  /// but for the sinks'. The device's context must be current.
+  /// With `only_if`, it replaces another kernel's gradients if that word on the device is not 0.
+  /// The device's context must be current.
   void launch(const BackwardBuffers& buffers, const u32* only_if, LaunchQueue& queue) const;
 
  private:

@@ -268,7 +268,7 @@ void HopperBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) c
   if (bounds_.most[kTiles] > 0)
     sum_over_keys(buffers, findings, quantized.keys, params.slots, queue);
   finish_.launch(static_cast<unsigned>(slots_), params, queue);
-  if (sink_gradient_) sink_gradient_->launch(problem_, buffers, params.plain_row_terms, queue);
+  if (sink_gradient_) sink_gradient_->launch(problem_, buffers, {params.plain_row_terms}, queue);
   if (fallback_) {
     BackwardBuffers again = buffers;
     again.workspace = fallback_workspace_.in(buffers.workspace);

@@ -1,7 +1,6 @@
 #include "cuda/ops/sink_gradient.hpp"
 
 #include "core/features.hpp"
-#include "cuda/device/general/sink_params.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
 
@@ -14,13 +13,13 @@ SinkGradient::SinkGradient(const BackwardProblem& problem) {
 }
 
 void SinkGradient::launch(const BackwardProblem& problem, const BackwardBuffers& buffers,
-                          const float* row_terms, LaunchQueue& queue) const {
+                          const SinkRows& rows, LaunchQueue& queue) const {
   const auto& gradient = problem.optional.sinks;
   if (!function_ || !gradient) return;
   const SinkParams params{.sequences = sequences_of(problem.forward, buffers.forward.extras),
                           .sinks = score_terms_of(problem.forward, buffers.forward.extras).sinks,
                           .lse = buffers.forward.lse,
-                          .row_terms = row_terms,
+                          .of_rows = rows,
                           .gradient = buffers.optional.sinks,
                           .heads = problem.forward.query.heads(),
                           .rows = gradient->shape[2],

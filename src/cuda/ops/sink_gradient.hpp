@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "cuda/device/general/sink_params.hpp"
 #include "cuda/runtime/program.hpp"
 #include "foveal/backward.hpp"
 
@@ -13,10 +14,9 @@ class SinkGradient {
  public:
   explicit SinkGradient(const BackwardProblem& problem);
 
-  /// `row_terms` is dO · O - d lse, contiguous [batch, heads, queries]. Earlier launches of the
-  /// queue may write it. The device's context must be current.
+  /// Earlier launches of the queue may write `rows`. The device's context must be current.
   void launch(const BackwardProblem& problem, const BackwardBuffers& buffers,
-              const float* row_terms, LaunchQueue& queue) const;
+              const SinkRows& rows, LaunchQueue& queue) const;
 
   [[nodiscard]] static Program program(int sm);
 

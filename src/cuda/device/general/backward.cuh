@@ -153,8 +153,9 @@ class Backward {
       row.lse_gradient = params_.lse_gradient.number(0, batch_, head_, query);
     row.value_scale = row.scores.entry(call_.terms.value_scale, key_head_, 1);
     if (is(SumOf::weights)) {
-      if (fabsf(row.lse) < (params_.merged ? kUnusableLse : kCoarseLse))
-        row.scores.reach.key_end = 0;
+      if (fabsf(row.lse) < kCoarseLse) row.scores.reach.key_end = 0;
+    } else if (params_.merged && is_unusable_lse(row.lse) && row.term != 0) {
+      row.correction = infinity() * 0;
     } else if (params_.masses && params_.masses[index].sum > 0) {
       row.lse = params_.masses[index].top;
       row.correction = 1 / params_.masses[index].sum;

@@ -5,6 +5,7 @@
 #include "common/score_terms.hpp"
 #include "common/sequences.hpp"
 #include "common/stored_tokens.hpp"
+#include "cuda/device/general/sink_params.hpp"
 
 namespace foveal::cuda {
 
@@ -54,11 +55,6 @@ struct GeneralSum {
   int rows, columns;  ///< The result's last two axes.
   Cut cuts[4];
   i64 boxes;
-};
-
-/// A row's largest score, and the sum of exp(score - top).
-struct RowMass {
-  float top, sum;
 };
 
 struct GeneralBackwardParams {

@@ -7,10 +7,22 @@ namespace foveal::cuda {
 
 inline constexpr int kSinkThreads = 512;
 
+/// A row's largest score, and the sum of exp(score - top).
+struct RowMass {
+  float top, sum;
+};
+
+struct SinkRows {
+  const float* terms;     ///< dO · O - d lse, contiguous [batch, heads, queries].
+  const RowMass* masses;  ///< These two are as in GeneralBackwardParams.
+  const u32* only_if;
+};
+
 struct SinkParams {
   Sequences sequences;
   ElementView sinks;
-  const float *lse, *row_terms;  ///< Contiguous [batch, heads, queries].
+  const float* lse;
+  SinkRows of_rows;
   float* gradient;               ///< Contiguous [rows, columns].
   i64 heads;
   i64 rows, columns;  ///< The sequences and the heads, or 1 for an axis that is summed.

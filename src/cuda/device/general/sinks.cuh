@@ -16,13 +16,16 @@ FOVEAL_DEVICE float sink_gradient_part(const SinkParams& params, i64 index, i64 
       (sequence.batch * params.heads + head) * params.sequences.queries + sequence.first_query;
   float sum = 0;
   for (int row = threadIdx.x; row < sequence.mask.queries; row += kSinkThreads) {
-    sum -= expf(sink - params.lse[first + row]) * params.row_terms[first + row];
+    RowMass mass = params.of_rows.masses ? params.of_rows.masses[first + row] : RowMass{};
+    if (!(mass.sum > 0)) mass = {params.lse[first + row], 1};
+    sum -= expf(sink - mass.top) / mass.sum * params.of_rows.terms[first + row];
   }
   return sum;
 }
 
 FOVEAL_DEVICE void sum_sink_gradient(const SinkParams& params) {
   ptx::take_place_in_queue();
+  if (params.of_rows.only_if && *params.of_rows.only_if == 0) return;
   constexpr int kWarps = kSinkThreads / 32;
   __shared__ float warp_sums[kWarps];
   for (i64 element = blockIdx.x; element < params.rows * params.columns; element += gridDim.x) {
