@@ -6,31 +6,37 @@ import copy
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
 from foveal._options import Corner, Tensors
+from foveal.compat._calls import band_values
 from foveal.compat.xformers.ops.fmha._lengths import Device
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class Band(NamedTuple):
+class Band:
     """A query sees `left` keys before its level one, and `right` after. None is all."""
 
-    corner: Corner = "bottom_right"
-    left: int | None = None
-    right: int | None = None
+    def __init__(self, corner: Corner, left: int | None, right: int | None) -> None:
+        self.corner, self.left, self.right = corner, left, right
+        self.values = band_values(corner, left, right)
 
     def visible(self, queries: int, keys: int, device: Device) -> Tensor:
         level = keys - queries if self.corner == "bottom_right" else 0
         seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
         seen = seen if self.right is None else seen.tril(level + self.right)
         return seen if self.left is None else seen.triu(level - self.left)
+
+
+ALL_KEYS = Band("bottom_right", None, None)
+CAUSAL_FROM_TOP = Band("top_left", None, 0)
+CAUSAL_FROM_BOTTOM = Band("bottom_right", None, 0)
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,7 +102,7 @@ class NearKeys(AttentionBias):
             )
 
     def _band(self) -> Band:
-        return Band(left=self.window_left, right=self.window_right)
+        return Band("bottom_right", self.window_left, self.window_right)
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
@@ -108,7 +114,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
 
     def _band(self) -> Band:
-        return Band(right=0)
+        return CAUSAL_FROM_BOTTOM
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -185,7 +191,7 @@ class LowerTriangularMask(AttentionBiasSubTensor):
         return LowerTriangularMaskWithTensorBias(bias)
 
     def _band(self) -> Band:
-        return Band("top_left", right=0)
+        return CAUSAL_FROM_TOP
 
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
@@ -211,6 +217,6 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
 
 def dense_part(bias: object) -> Tensor | None:
-    if isinstance(bias, LowerTriangularMaskWithTensorBias):
-        return bias._subtensor
+    if isinstance(bias, AttentionBias):
+        return bias._subtensor if isinstance(bias, LowerTriangularMaskWithTensorBias) else None
     return bias if isinstance(bias, Tensor) else None

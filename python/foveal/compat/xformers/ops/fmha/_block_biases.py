@@ -11,7 +11,15 @@ from torch import Tensor
 
 from foveal._errors import InvalidArgumentError
 from foveal._options import Tensors
-from foveal.compat.xformers.ops.fmha._biases import AttentionBias, Band, LastKeys, additive
+from foveal.compat.xformers.ops.fmha._biases import (
+    ALL_KEYS,
+    CAUSAL_FROM_BOTTOM,
+    CAUSAL_FROM_TOP,
+    AttentionBias,
+    Band,
+    LastKeys,
+    additive,
+)
 from foveal.compat.xformers.ops.fmha._lengths import Device, _SeqLenInfo
 
 if TYPE_CHECKING:
@@ -59,7 +67,7 @@ class Blocks(AttentionBias):
         return additive(visible, dtype).expand(*shape)
 
     def _band(self) -> Band:
-        return Band()
+        return ALL_KEYS
 
     def _sizes(self) -> Iterator[tuple[int, int]]:
         """The queries and the keys of each block."""
@@ -173,7 +181,7 @@ class BlockDiagonalCausalMask(BlockDiagonalMask):
     """Causal, with each block's first query level with its first key."""
 
     def _band(self) -> Band:
-        return Band("top_left", right=0)
+        return CAUSAL_FROM_TOP
 
 
 class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
@@ -188,7 +196,7 @@ class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
             )
 
     def _band(self) -> Band:
-        return Band(right=0)
+        return CAUSAL_FROM_BOTTOM
 
 
 @dataclasses.dataclass(eq=False)

@@ -15,7 +15,12 @@ from torch import Tensor
 from foveal._errors import InvalidArgumentError
 from foveal._options import STORED, Tensors
 from foveal.compat._calls import split_pages
-from foveal.compat.xformers.ops.fmha._biases import Band, LastKeys, NearKeys
+from foveal.compat.xformers.ops.fmha._biases import (
+    CAUSAL_FROM_BOTTOM,
+    Band,
+    LastKeys,
+    NearKeys,
+)
 from foveal.compat.xformers.ops.fmha._block_biases import Blocks
 from foveal.compat.xformers.ops.fmha._lengths import (
     Device,
@@ -79,7 +84,7 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
     causal_diagonal: Any = None
 
     def _band(self) -> Band:
-        return Band(right=0)
+        return CAUSAL_FROM_BOTTOM
 
 
 @dataclasses.dataclass(eq=False)
@@ -162,7 +167,7 @@ class BlockDiagonalCausalWithOffsetGappyKeysMask(BlockDiagonalGappyKeysMask):
     """The same, and causal."""
 
     def _band(self) -> Band:
-        return Band(right=0)
+        return CAUSAL_FROM_BOTTOM
 
 
 def _row_keys(block_tables: Tensor, page_size: int) -> int:
@@ -241,7 +246,7 @@ class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(PagedBlockDiagonalPaddedK
     """The same, and causal."""
 
     def _band(self) -> Band:
-        return Band(right=0)
+        return CAUSAL_FROM_BOTTOM
 
 
 class PagedBlockDiagonalGappyKeysMask(_Pages):
@@ -274,4 +279,4 @@ class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(PagedBlockDiagonalGappyKey
     """The same, and causal."""
 
     def _band(self) -> Band:
-        return Band(right=0)
+        return CAUSAL_FROM_BOTTOM

@@ -127,10 +127,11 @@ def _without_dropout(inp: Inputs) -> Inputs:
 
 
 def _attend(inp: Inputs, op: AttentionOp | None) -> tuple[Tensor, Tensor | None]:
-    inp.validate_inputs()
+    inp._validate_arguments()
     forward = backward = None
     int4_groups = KernelFwOp.NUM_GROUPS
     if op is not None:
+        inp._validate_devices()
         if not is_pair(op):
             raise InvalidArgumentError(f"attention: op is {op!r}. Pass (forward, backward).")
         forward, backward = op
@@ -149,9 +150,10 @@ def _attend(inp: Inputs, op: AttentionOp | None) -> tuple[Tensor, Tensor | None]
             if inp.p and trains:
                 _dispatch.backward_operator(inp, forward._BACKWARD, backward)
     try:
-        options = {"return_lse": True} if inp.is_partial else {}
-        return _translation.attend(inp, int4_groups, True, **options)[:2]
+        options = {"return_lse": True} if inp.is_partial else None
+        return _translation.attend(inp, int4_groups, True, options)[:2]
     except FovealError:
+        inp._validate_devices()
         _dispatch.require(inp, forward, _dispatch.ALL_FW_OPS)
         if _translation.needs_gradients(inp):
             _dispatch.require(inp, backward, _dispatch.ALL_BW_OPS)

@@ -97,7 +97,7 @@ class KernelFwOp(_Kernels, AttentionFwOpBase):
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
         def explain() -> _core.Explanation:
             d.validate_inputs()
-            tensors, values = _translation.call_of(d, cls.NUM_GROUPS, every_head=False)
+            tensors, values = _translation.call_of(d, cls.NUM_GROUPS)
             return _direct.call_of(tensors | {"dropout_state": _any_state(d)}, values).explain()
 
         return super().not_supported_reasons(d) or _table_reasons(d, explain)
@@ -113,7 +113,7 @@ class KernelFwOp(_Kernels, AttentionFwOpBase):
             return _translation.attend(inp, cls.NUM_GROUPS, differentiable=False)[0], None
         # The backward operator trusts this log-sum-exp, and computes exact scores.
         out, lse, state = _translation.attend(
-            inp, cls.NUM_GROUPS, differentiable=False, return_lse=True, precision="exact"
+            inp, cls.NUM_GROUPS, False, {"return_lse": True, "precision": "exact"}
         )
         assert lse is not None
         if not cls.VARLEN_LSE_PACKED and not inp.is_partial:

@@ -69,6 +69,18 @@ class Inputs:
         return shape
 
     def validate_inputs(self) -> None:
+        self._validate_arguments()
+        self._validate_devices()
+
+    def _validate_devices(self) -> None:
+        """The core refuses these too, so a call of it need only ask once it has failed."""
+        if not self.query.device == self.key.device == self.value.device:
+            self._reject("their devices differ", "Move them to one")
+        bias = self.attn_bias
+        if isinstance(bias, Blocks) and (device := bias.q_seqinfo.seqstart.device) != self.device:
+            self._reject(f"the bias is on {device}", "Pass attn_bias.to(query.device)")
+
+    def _validate_arguments(self) -> None:
         q, k, v = self.query, self.key, self.value
         if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
             raise InvalidArgumentError("attention: query, key or value is no tensor. Pass three.")
@@ -79,8 +91,6 @@ class Inputs:
             self._reject("their axes do not fit", "Pass 3, 4 or 5 axes, the same for all")
         if dtype is not v.dtype or (dtype is not q.dtype and not coded):
             self._reject("their types differ", "Pass one type, or int32 for key and value")
-        if not q.device == k.device == v.device:
-            self._reject("their devices differ", "Move them to one")
         if (
             keys[:-1] != values[:-1]
             or queries[0] != keys[0]
@@ -104,8 +114,6 @@ class Inputs:
         if isinstance(bias, Blocks):
             if queries[0] != 1:
                 self._reject("a block mask needs a batch of 1", "View them as [1, all tokens, ...]")
-            if (device := bias.q_seqinfo.seqstart.device) != self.query.device:
-                self._reject(f"the bias is on {device}", "Pass attn_bias.to(query.device)")
             bias._check_within(queries[1], keys)
         elif (dense := dense_part(bias)) is not None:
             scores = (queries[0], *queries[2:-1], queries[1], keys)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +23,12 @@ MASK_TYPES: tuple[type[AttentionBias], ...] = tuple(
     getattr(attn_bias, name) for name in attn_bias.__all__ if "Mask" in name
 )
 _MASK_TYPES = frozenset(MASK_TYPES)
-_PLAIN = frozenset([Tensor])  # `isinstance` is slow on tensors.
 
 
-def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, Values]:
-    """Heads of K and V that are expansions of one are read once, unless `every_head` is set."""
+def call_of(
+    inp: Inputs, int4_groups: int, every_head: bool = False, differentiable: bool = False
+) -> tuple[Tensors, Values]:
+    """Heads of K and V that are expansions of one are read once, unless each gets a gradient."""
     q, k, v, bias = inp.query, inp.key, inp.value, inp.attn_bias
     rank = q.ndim
     tensors = {"q": q, "k": k, "v": v}
@@ -38,19 +40,24 @@ def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, V
     if inp.output_dtype is not None or inp.is_partial:
         values["out_dtype"] = inp.get_output_dtype()
 
-    if not _PLAIN.issuperset((type(q), type(k), type(v))) and any(
-        isinstance(x, ScaledTensor) for x in (q, k, v)
-    ):
+    plain = type(q) is type(k) is type(v) is Tensor  # `isinstance` is slow on tensors.
+    if not plain and any(isinstance(x, ScaledTensor) for x in (q, k, v)):
         _unpack_scaled(tensors)
         values["out_dtype"], every_head = inp.get_output_dtype(), True
-    elif k.dtype == torch.int32:
+    elif k.dtype is torch.int32:
         _unpack_words(tensors, inp, int4_groups)
-    shared = rank > 3 and not every_head and k.stride()[-2] == v.stride()[-2] == 0 < q.shape[-2]
+    shared = (
+        rank > 3
+        and k.stride()[-2] == 0 == v.stride()[-2]
+        and (heads := q.shape[-2]) > 0
+        and not every_head
+        and not (differentiable and needs_gradients(inp))
+    )
     if rank == 4 and shared:
         tensors |= {name: x.narrow(2, 0, 1) for name, x in tensors.items() if name != "q"}
     elif rank == 5 and shared:
         values["axes"], strides = "btghd", q.stride()
-        if strides[2] != q.shape[3] * strides[3]:
+        if strides[2] != heads * strides[3]:
             tensors["q"] = q.clone(memory_format=torch.contiguous_format)
     elif rank == 5:
         tensors = {name: x.flatten(2, 3) for name, x in tensors.items()}
@@ -61,15 +68,16 @@ def call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, V
         tensors["bias"] = (
             dense if rank == 4 else dense[:, None] if rank == 3 else dense.flatten(1, 2)
         )
-    if isinstance(bias, Tensor):
-        return tensors, values
-    if type(bias) not in _MASK_TYPES:
+    if type(bias) in _MASK_TYPES:
+        mask: Any = bias
+        mask._add_tensors(tensors)
+        values |= mask._band().values
+    elif dense is not bias:
         raise UnsupportedError(
             f"attention: attn_bias is a {type(bias).__name__}. Pass a tensor, or one of the masks "
             "of attn_bias."
         )
-    bias._add_tensors(tensors)
-    return tensors, values | _calls.band_values(*bias._band())
+    return tensors, values
 
 
 def _unpack_scaled(tensors: Tensors) -> None:
@@ -123,14 +131,15 @@ def needs_gradients(inp: Inputs) -> bool:
 
 
 def attend(
-    inp: Inputs, int4_groups: int, differentiable: bool, **options: object
+    inp: Inputs, int4_groups: int, differentiable: bool, options: Values | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the packed log-sum-exp if `options` ask for it, and any state of dropout."""
-    trains = needs_gradients(inp)
-    tensors, values = call_of(inp, int4_groups, every_head=trains and differentiable)
-    if trains and not differentiable:
+    tensors, values = call_of(inp, int4_groups, differentiable=differentiable)
+    if not differentiable and needs_gradients(inp):
         tensors = _calls.detached(tensors)
-    out, lse = _calls.attend(tensors, values | options if options else values)
+    if options:
+        values |= options
+    out, lse = _calls.attend(tensors, values)
     if values["axes"] == "bthd" and inp.query.ndim == 5:
         out = out.unflatten(2, inp.query.shape[2:4])
     if lse is not None and out.ndim == 5:
