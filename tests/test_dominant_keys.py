@@ -32,3 +32,14 @@ def test_middling_keys_do_not_hide_the_tail_behind_a_sink(kernel):
     q[..., 0], k[..., 0] = 1, 0
     k[:, :, ::128, 0], k[:, :, 0, 0], v[:, :, ::128] = 5, 10, 0
     kernel.check(q, k, v, scale=1.0)
+
+
+@pytest.mark.kernels(precision="exact")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_weight_of_a_late_dominant_key_is_not_rounded(kernel, dtype):
+    """Key 300 leads key 0 by 3 to 5, so only key 0's share, under 5%, may carry a rounding."""
+    q, k, v = (torch.zeros_like(x) for x in kernel.inputs(200, 400, batch=1, dtype=dtype))
+    q[..., 0], q[..., 1] = 1, torch.linspace(3, 5, 200)
+    k[:, :, [0, 300], 0], k[:, :, 300, 1] = 30, 1
+    out = kernel(q, k, v + 1, scale=1.0, out_dtype=torch.float32)
+    assert (out - 1).abs().max() < 0.05 * torch.finfo(dtype).eps / 2 + 1e-5

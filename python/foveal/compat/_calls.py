@@ -17,7 +17,10 @@ from foveal.compat._precision import current_precision
 
 def attend(tensors: Tensors, values: Values) -> tuple[Tensor, Tensor | None]:
     """In the scope's precision, unless the values name one. A drawn state goes to `tensors`."""
-    trains = check_call(tensors, values)
+    return attend_checked(tensors, values, check_call(tensors, values))
+
+
+def attend_checked(tensors: Tensors, values: Values, trains: bool) -> tuple[Tensor, Tensor | None]:
     if (precision := current_precision(trains)) != "exact":
         values.setdefault("precision", precision)
     results = _attention.attend(tensors, values, trains)

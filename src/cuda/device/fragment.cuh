@@ -34,6 +34,9 @@ FOVEAL_DEVICE float quad_sum(float x) {
   return reduce_lanes<4>(x, [](float a, float b) { return a + b; });
 }
 FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+FOVEAL_DEVICE bool any_in_quad(bool condition) {
+  return (__ballot_sync(kAllLanes, condition) >> (lane_index() & 28) & 15) != 0;
+}
 /// Whether the condition holds in all four lanes of some quad.
 FOVEAL_DEVICE bool any_quad(bool condition) {
   u32 lanes = __ballot_sync(kAllLanes, condition);

@@ -36,7 +36,7 @@ class WideValues {
     float tops[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) tops[row] = __fmul_rz(given.peak(row), scores.scale[row]);
-    if (any_lane(overflows(0, tops[0]) | overflows(1, tops[1]) | is_huge(0) | is_huge(1))) {
+    if (any_lane(stands_out(0, tops[0]) | stands_out(1, tops[1]) | is_huge(0) | is_huge(1))) {
       raise_bases(tops);
       if (any_lane(is_huge(0) | is_huge(1))) round_huge_rows(scores);
     }
@@ -112,8 +112,11 @@ class WideValues {
   static constexpr float kTopExponent = Config.element() == DType::float16 ? 7 : -8;
   static constexpr float kMaxExponent = kTopExponent + 8;
 
-  FOVEAL_DEVICE bool overflows(int row, float top) const {
-    return top - bases_[row] > kMaxExponent;
+  /// Whether a score needs a new base. Only a base's own key has a weight that 16 bits hold
+  /// exactly. So with exact scores, one that outweighs all the thread's earlier keys gets one too.
+  FOVEAL_DEVICE bool stands_out(int row, float top) const {
+    if constexpr (Config.score_bytes() == 1) return top - bases_[row] > kMaxExponent;
+    return top - bases_[row] > fminf(fmaxf(ptx::log2(sums_[row]), kTopExponent), kMaxExponent);
   }
 
   /// From here on, the rounding of the base is as large as the headroom left in float16.
@@ -124,7 +127,9 @@ class WideValues {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float top = quad_max(tops[row]);
-      const float base = overflows(row, top) ? top - kTopExponent : bases_[row];
+      const bool moves = Config.score_bytes() == 1 ? stands_out(row, top)
+                                                   : any_in_quad(stands_out(row, tops[row]));
+      const float base = moves ? top - kTopExponent : bases_[row];
       factors[row] = ptx::exp2(bases_[row] - base);
       bases_[row] = base;
       sums_[row] *= factors[row];

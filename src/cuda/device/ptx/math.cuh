@@ -11,6 +11,11 @@ FOVEAL_DEVICE float exp2(float x) {
   return x;
 }
 
+FOVEAL_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 FOVEAL_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal._errors import InvalidArgumentError, UnsupportedError
-from foveal._options import Tensors, Values
+from foveal._options import Tensors, Values, check_call
 from foveal.compat import _calls
 from foveal.compat._ragged import Ragged
 from foveal.compat.xformers.ops.fmha import attn_bias
@@ -25,10 +25,14 @@ MASK_TYPES: tuple[type[AttentionBias], ...] = tuple(
 _MASK_TYPES = frozenset(MASK_TYPES)
 
 
-def call_of(
-    inp: Inputs, int4_groups: int, every_head: bool = False, differentiable: bool = False
-) -> tuple[Tensors, Values]:
-    """Heads of K and V that are expansions of one are read once, unless each gets a gradient."""
+def call_of(inp: Inputs, int4_groups: int, every_head: bool = False) -> tuple[Tensors, Values]:
+    """Heads of K and V that are expansions of one are read once, unless `every_head` is set."""
+    tensors, values = _unmasked_call_of(inp, int4_groups, every_head)
+    _add_mask(inp.attn_bias, tensors, values)
+    return tensors, values
+
+
+def _unmasked_call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[Tensors, Values]:
     q, k, v, bias = inp.query, inp.key, inp.value, inp.attn_bias
     rank = q.ndim
     tensors = {"q": q, "k": k, "v": v}
@@ -46,13 +50,8 @@ def call_of(
         values["out_dtype"], every_head = inp.get_output_dtype(), True
     elif k.dtype is torch.int32:
         _unpack_words(tensors, inp, int4_groups)
-    shared = (
-        rank > 3
-        and k.stride()[-2] == 0 == v.stride()[-2]
-        and (heads := q.shape[-2]) > 0
-        and not every_head
-        and not (differentiable and needs_gradients(inp))
-    )
+    shared = rank > 3 and not every_head and k.stride()[-2] == 0 == v.stride()[-2]
+    shared = shared and (heads := q.shape[-2]) > 0
     if rank == 4 and shared:
         tensors |= {name: x.narrow(2, 0, 1) for name, x in tensors.items() if name != "q"}
     elif rank == 5 and shared:
@@ -62,22 +61,22 @@ def call_of(
     elif rank == 5:
         tensors = {name: x.flatten(2, 3) for name, x in tensors.items()}
 
-    if bias is None:
-        return tensors, values
-    if (dense := dense_part(bias)) is not None:
+    if bias is not None and (dense := dense_part(bias)) is not None:
         tensors["bias"] = (
             dense if rank == 4 else dense[:, None] if rank == 3 else dense.flatten(1, 2)
         )
+    return tensors, values
+
+
+def _add_mask(bias: Any, tensors: Tensors, values: Values) -> None:
     if type(bias) in _MASK_TYPES:
-        mask: Any = bias
-        mask._add_tensors(tensors)
-        values |= mask._band().values
-    elif dense is not bias:
+        bias._add_tensors(tensors)
+        values |= bias._band().values
+    elif bias is not None and not isinstance(bias, Tensor):
         raise UnsupportedError(
             f"attention: attn_bias is a {type(bias).__name__}. Pass a tensor, or one of the masks "
             "of attn_bias."
         )
-    return tensors, values
 
 
 def _unpack_scaled(tensors: Tensors) -> None:
@@ -134,12 +133,15 @@ def attend(
     inp: Inputs, int4_groups: int, differentiable: bool, options: Values | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the packed log-sum-exp if `options` ask for it, and any state of dropout."""
-    tensors, values = call_of(inp, int4_groups, differentiable=differentiable)
-    if not differentiable and needs_gradients(inp):
+    trains = needs_gradients(inp)
+    tensors, values = _unmasked_call_of(inp, int4_groups, every_head=trains and differentiable)
+    if trains and not differentiable:
         tensors = _calls.detached(tensors)
+    trains = check_call(tensors, values)  # A mask's own tensors are indices, which need no check.
+    _add_mask(inp.attn_bias, tensors, values)
     if options:
         values |= options
-    out, lse = _calls.attend(tensors, values)
+    out, lse = _calls.attend_checked(tensors, values, trains)
     if values["axes"] == "bthd" and inp.query.ndim == 5:
         out = out.unflatten(2, inp.query.shape[2:4])
     if lse is not None and out.ndim == 5:
