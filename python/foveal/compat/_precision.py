@@ -14,6 +14,7 @@ from foveal._options import Precision
 
 # Not a subclass with a default, whose instance `torch.compile` would not look at.
 _THREAD = threading.local()
+_THREAD.precision = "exact"  # Falling back on a default is slow.
 
 
 @contextlib.contextmanager

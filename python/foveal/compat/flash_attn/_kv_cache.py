@@ -102,7 +102,7 @@ def _append_and_attend(
         _append(tensors, interleaved, queries_advance="causal" in values or "window" in values)
     elif "key_starts" in tensors and "key_lengths" in tensors:
         tensors["key_lengths"] = tensors["key_lengths"] - tensors["key_starts"]
-    return _calls.attend(tensors, values)
+    return _calls.attend_checked(tensors, values, trains=False)
 
 
 def _check_room(tensors: Tensors, length: int) -> None:

@@ -85,11 +85,11 @@ class Decode {
 
   /// Leaves each warp's results in shared memory.
   FOVEAL_DEVICE void attend() const {
+    const auto key_of = [&](int stage) { return segment_.begin_key + stage * kDecodeTileKeys; };
+    const i64 entries = look_up(key_of(threadIdx.x % 32 % Config.stages));  // All in one wait.
 #pragma unroll 1
-    for (int stage = 0; stage < Config.stages; ++stage) {
-      const int key = segment_.begin_key + stage * kDecodeTileKeys;
-      request(key, stage, look_up(key));
-    }
+    for (int stage = 0; stage < Config.stages; ++stage)
+      request(key_of(stage), stage, Config.cache.paged ? __shfl_sync(kAllLanes, entries, stage) : 0);
     const int first_row = warp() % Config.row_warps * Config.warp_rows();
     Rows rows(params_, segment_, key_head_, first_row);
 

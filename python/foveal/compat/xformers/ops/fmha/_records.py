@@ -91,25 +91,24 @@ class Inputs:
             self._reject("their axes do not fit", "Pass 3, 4 or 5 axes, the same for all")
         if dtype is not v.dtype or (dtype is not q.dtype and not coded):
             self._reject("their types differ", "Pass one type, or int32 for key and value")
-        if (
-            keys[:-1] != values[:-1]
-            or queries[0] != keys[0]
-            or queries[2:-1] != keys[2:-1]
-            or keys[-1] != (values if coded else queries)[-1]
+        alike = keys == values and queries[2:] == keys[2:]
+        if queries[0] != keys[0] or (
+            not alike
+            and (
+                keys[:-1] != values[:-1]
+                or queries[2:-1] != keys[2:-1]
+                or keys[-1] != (values if coded else queries)[-1]
+            )
         ):
             self._reject("their shapes differ", "Nothing broadcasts: for fewer K/V heads, expand()")
         if not 0 <= self.p <= 1:
             raise InvalidArgumentError(f"attention: p is {self.p}. Pass a chance, from 0 to 1.")
-        if self.attn_bias is not None:
+        if self.attn_bias is not None and type(self.attn_bias) is not LowerTriangularMask:
             self._validate_bias(queries, keys[1])
 
     def _validate_bias(self, queries: tuple[int, ...], keys: int) -> None:
         bias = self.attn_bias
-        if (
-            len(queries) == 3
-            and not isinstance(bias, Tensor)
-            and type(bias) is not LowerTriangularMask
-        ):
+        if len(queries) == 3 and not isinstance(bias, Tensor):
             self._reject(f"a {type(bias).__name__} needs heads", "Pass [batch, tokens, heads, dim]")
         if isinstance(bias, Blocks):
             if queries[0] != 1:

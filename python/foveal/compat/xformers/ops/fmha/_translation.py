@@ -23,6 +23,7 @@ MASK_TYPES: tuple[type[AttentionBias], ...] = tuple(
     getattr(attn_bias, name) for name in attn_bias.__all__ if "Mask" in name
 )
 _MASK_TYPES = frozenset(MASK_TYPES)
+_WITHOUT_TENSOR = frozenset([type(None), *(x for x in MASK_TYPES if not x.HOLDS_DENSE_TENSOR)])
 
 
 def call_of(inp: Inputs, int4_groups: int, every_head: bool = False) -> tuple[Tensors, Values]:
@@ -61,7 +62,7 @@ def _unmasked_call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[
     elif rank == 5:
         tensors = {name: x.flatten(2, 3) for name, x in tensors.items()}
 
-    if bias is not None and (dense := dense_part(bias)) is not None:
+    if type(bias) not in _WITHOUT_TENSOR and (dense := dense_part(bias)) is not None:
         tensors["bias"] = (
             dense if rank == 4 else dense[:, None] if rank == 3 else dense.flatten(1, 2)
         )
@@ -133,11 +134,12 @@ def attend(
     inp: Inputs, int4_groups: int, differentiable: bool, options: Values | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the packed log-sum-exp if `options` ask for it, and any state of dropout."""
-    trains = needs_gradients(inp)
-    tensors, values = _unmasked_call_of(inp, int4_groups, every_head=trains and differentiable)
-    if trains and not differentiable:
+    tensors, values = _unmasked_call_of(inp, int4_groups, every_head=False)
+    if not differentiable and needs_gradients(inp):
         tensors = _calls.detached(tensors)
     trains = check_call(tensors, values)  # A mask's own tensors are indices, which need no check.
+    if trains and inp.key.stride()[-2] == 0:
+        tensors, values = _unmasked_call_of(inp, int4_groups, every_head=True)
     _add_mask(inp.attn_bias, tensors, values)
     if options:
         values |= options
