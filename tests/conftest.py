@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("support.kernels")
 
 import foveal  # noqa: E402
 from foveal import _core  # noqa: E402
+from foveal._cli import main  # noqa: E402
 from support.kernels import KERNELS, Kernel, on, why_no_gpu  # noqa: E402
 
 
@@ -79,6 +80,22 @@ def kernel(request):
 @pytest.fixture(params=[on(device, device, device) for device in ("cpu", "cuda")])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `foveal` in this process. Gives the output, or the error that is expected."""
+
+    def run(*arguments, status=0):
+        try:
+            returned = main([str(argument) for argument in arguments])
+        except SystemExit as request:
+            returned = request.code
+        output, errors = capsys.readouterr()
+        assert returned == status, errors
+        return errors if status else output
+
+    return run
 
 
 @pytest.fixture

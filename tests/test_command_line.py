@@ -14,29 +14,13 @@ import torch
 
 import foveal
 from foveal import _core
-from foveal._cli import cache_demo, contenders, fp8_bench, inputs, layers, main, meters, shapes
+from foveal._cli import cache_demo, contenders, fp8_bench, inputs, layers, meters, shapes
 from support.kernels import PRECISIONS
 from support.processes import run_python
 from support.reference import reference
 
 SMALL_SHAPE = "2,4/2,256,64,causal"
 QUICK_BENCH = ("bench", "--shapes", SMALL_SHAPE, "--no-sustained")
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs in this process. Gives the output, or if a failure is expected, the error."""
-
-    def run(*arguments, status=0):
-        try:
-            returned = main([str(argument) for argument in arguments])
-        except SystemExit as request:
-            returned = request.code
-        output, errors = capsys.readouterr()
-        assert returned == status, errors
-        return errors if status else output
-
-    return run
 
 
 @pytest.fixture

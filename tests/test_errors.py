@@ -173,7 +173,9 @@ def test_errors_are_caught_as_ours_and_as_pythons(ours, standard):
 @pytest.mark.parametrize(
     "statement",
     [
-        pytest.param("foveal._core.programs()[0].cubin()", id="compiling"),
+        pytest.param(
+            "foveal._core.programs(foveal._core.described_gpu(80))[0].cubin()", id="compiling"
+        ),
         pytest.param("foveal.attention(*[x.cuda()] * 3)", id="attention", marks=pytest.mark.gpu),
     ],
 )

@@ -6,13 +6,13 @@ import torch
 import foveal
 from foveal import _core
 from support.accuracy import assert_same
-from support.kernels import DECODERS, KERNELS, PRECISIONS, random_inputs
+from support.kernels import PRECISIONS, TABLE, random_inputs
 
 
 def test_every_kernel_is_chosen_or_has_a_reason(device):
     """Also fails for a kernel that the suite does not know, and so would not test."""
     explanation = foveal.explain(*random_inputs(device))
-    known = [kernel.name for kernel in KERNELS + DECODERS]
+    known = [kernel.name for kernel in TABLE]
     assert sorted([explanation.kernel, *explanation.reasons]) == sorted(known)
     assert all(explanation.reasons.values())
 

@@ -10,6 +10,7 @@ from foveal.compat.flash_attn import flash_attn_with_kvcache
 from support.accuracy import assert_same
 from support.compat import assert_near, assert_same_lse, band, formula, halves
 from support.features import integers, normal
+from support.kernels import TUNED
 from support.refusals import refusal
 
 ROOM = 96
@@ -104,7 +105,7 @@ def test_one_split_rules_out_the_decode_kernels(device):
     q, k, v = halves(device, (1, 1, 4), (1, 3000, 1), (1, 3000, 1))
     by_head = [x.transpose(1, 2) for x in (q, k, v)]
     decoder = foveal.explain(*by_head).kernel
-    tiled = "hopper_exact" if device == "cuda" else decoder.replace("decode", "exact")
+    tiled = f"{TUNED}_exact" if device == "cuda" else decoder.replace("decode", "exact")
     for splits, kernel in {0: decoder, 1: tiled}.items():
         out = flash_attn_with_kvcache(q, k, v, num_splits=splits)
         assert_same(out.transpose(1, 2), foveal.attention(*by_head, kernel=kernel))

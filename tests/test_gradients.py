@@ -16,7 +16,7 @@ from support.gradients import (
     check_gradients,
     output_gradient,
 )
-from support.kernels import EXACT_OR_CPU_BALANCED, KERNELS, random_inputs
+from support.kernels import EXACT_OR_CPU_BALANCED, TABLE, random_inputs
 from support.layouts import amid_nan, dim_first, fused, misaligned, tokens_first
 from support.refusals import refusal
 
@@ -110,7 +110,7 @@ def assert_rows_of_dq_keep_the_budget(kernel, q, k, v, grad_out, **options):
 @pytest.mark.kernels(precision="balanced")
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
 def test_dq_of_int8_scores_has_the_range_of_its_type(kernel, size):
-    """Hopper sums it in float16. Rows differ in size, and one value dwarfs the others."""
+    """A GPU sums it in float16. Rows differ in size, and one value dwarfs the others."""
     q, k, v = kernel.inputs(300, 300)
     v[:, :, -1, 0] = 1e4
     rows = torch.logspace(-9, 9, 300, device=q.device)[:, None]
@@ -127,7 +127,7 @@ def test_dq_of_int8_scores_where_every_term_has_one_sign(kernel, keys):
     assert_rows_of_dq_keep_the_budget(kernel, 0 * q, k, v, torch.ones_like(q))
 
 
-@pytest.mark.kernels(name="hopper_balanced")
+@pytest.mark.kernels(device="cuda", precision="balanced")
 @pytest.mark.parametrize("keys", [32768, 1 << 20])
 def test_dq_of_int8_scores_over_many_keys(kernel, keys):
     """With values that are the keys, every tile adds about the same."""
@@ -195,7 +195,7 @@ def test_the_score_gradients_of_int8_scores_sum_to_zero(kernel, shift):
 @pytest.mark.parametrize("growth", [1, 10])
 @pytest.mark.parametrize("earlier", [20, 200])
 def test_later_tokens_only_change_the_rounding_of_earlier_ones(kernel, earlier, growth):
-    """Within the budget. On Hopper keys share scales, so it grows as the later ones do."""
+    """Within the budget. On a GPU keys share scales, so it grows as the later ones do."""
 
     def earlier_results(inputs):
         found = by_kernel(kernel, *inputs, grad_out, causal=True)
@@ -209,7 +209,7 @@ def test_later_tokens_only_change_the_rounding_of_earlier_ones(kernel, earlier, 
     grad_out = output_gradient(inputs[0], inputs[2])
     grad_out[:, :, earlier:] = 0
     out, *gradients = map(error_percent, earlier_results(changed), earlier_results(inputs))
-    factor = growth if kernel.family == "hopper" else 1
+    factor = growth if kernel.is_tuned else 1
     assert out <= factor * BUDGET_PERCENT[kernel.precision]
     assert max(gradients) <= factor * BUDGET_PERCENT["balanced"]
 
@@ -279,7 +279,7 @@ def test_an_empty_call_has_zero_gradients(kernel, shape):
 @exact_or_balanced
 @pytest.mark.parametrize("causal", [False, True])
 def test_deterministic_runs_are_equal_and_batch_items_apart(kernel, causal):
-    tuned = kernel.family == "hopper"
+    tuned = kernel.is_tuned
     tokens, heads, runs = (1024, 12, 30) if tuned else (300, 4, 4)
     q, k, v = kernel.inputs(tokens, tokens, heads=heads, kv_heads=heads // 2, dim=64)
     grad_out = output_gradient(q, v)
@@ -333,7 +333,7 @@ def test_the_explicit_call_is_autograds_and_writes_in_place(device):
 
 def test_every_backward_kernel_is_chosen_or_has_a_reason(device):
     explanation = foveal.explain_backward(**finished_call(device))
-    names = {kernel.backward_name for kernel in KERNELS}
+    names = {f"{kernel.family}_backward" for kernel in TABLE}
     assert sorted([explanation.kernel, *explanation.reasons]) == sorted(names)
     assert all(explanation.reasons.values())
 

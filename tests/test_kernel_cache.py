@@ -10,9 +10,13 @@ from foveal import _core
 from support.processes import output_of, start_python
 
 
+def programs():
+    return _core.programs(_core.described_gpu(90))
+
+
 @functools.cache
 def intact_cubin():
-    return _core.programs()[0].cubin()
+    return programs()[0].cubin()
 
 
 @pytest.fixture
@@ -30,7 +34,7 @@ def cache(cubin, tmp_path, monkeypatch):
 
 
 def build():
-    return _core.programs()[0].cubin()
+    return programs()[0].cubin()
 
 
 def start_builder(nvrtc, program_count=1, prologue=""):
@@ -43,7 +47,7 @@ def start_builder(nvrtc, program_count=1, prologue=""):
         core.nvrtc()
         {prologue}
         print("ready", flush=True)
-        for program in core.programs()[:{program_count}]:
+        for program in core.programs(core.described_gpu(90))[:{program_count}]:
             print(hashlib.sha256(program.cubin()).hexdigest())
     """
     return start_python(code, FOVEAL_NVRTC=nvrtc)
@@ -63,7 +67,7 @@ def test_a_new_process_reuses_the_file(cache, cubin, nvrtc):
 
 
 def test_processes_share_an_empty_cache_while_one_is_killed(cache, cubin, nvrtc):
-    victim = start_builder(nvrtc, program_count=len(_core.programs()))
+    victim = start_builder(nvrtc, program_count=len(programs()))
     builders = [start_builder(nvrtc) for _ in range(7)]
     assert victim.stdout.readline() == "ready\n"
     victim.kill()
@@ -95,7 +99,7 @@ def test_a_damaged_file_is_rebuilt(cache, cubin, damage):
 def test_the_file_of_another_program_is_not_taken(cache, cubin):
     build()
     [file] = cache.iterdir()
-    assert _core.programs()[1].cubin() != cubin
+    assert programs()[1].cubin() != cubin
     [other] = set(cache.iterdir()) - {file}
     other.replace(file)
     assert build() == cubin

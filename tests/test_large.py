@@ -9,7 +9,7 @@ import foveal
 from support.accuracy import assert_accurate, assert_same
 from support.features import random_mask
 from support.gradients import assert_gradients_accurate
-from support.kernels import DECODERS, KERNELS, over
+from support.kernels import DECODERS, KERNELS, TUNED, over
 from support.memory import reset_peak_memory
 
 pytestmark = pytest.mark.usefixtures("much_memory")
@@ -40,7 +40,7 @@ def fused_projection(device, tokens, seed=0):
     return [x.transpose(1, 2) for x in buffer.unbind(2)]
 
 
-@pytest.mark.kernels(family="hopper")  # Without tensor cores it would take minutes.
+@pytest.mark.kernels(family=TUNED)  # Without tensor cores it would take minutes.
 @pytest.mark.parametrize("tokens", [100000, 200064])
 def test_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
     q, k, v = fused_projection(kernel.device, tokens)
@@ -52,7 +52,7 @@ def test_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
             assert_accurate(*sample, k[:, head], v[:, head], kernel.precision)
 
 
-@pytest.mark.kernels(family="hopper", precision="exact")
+@pytest.mark.kernels(family=TUNED, precision="exact")
 @pytest.mark.parametrize("tokens", [100000, 200064])
 def test_the_gradients_of_a_fused_projection_past_2_to_the_31_and_32_elements(kernel, tokens):
     q, k, v = fused_projection(kernel.device, tokens)

@@ -56,7 +56,7 @@ def test_awkward_views_are_right_or_refused(kernel, layout, name):
     q, k, v = kernel.inputs(70, 136)
     arguments = {"q": q, "k": k, "v": v, "out": torch.zeros_like(q)}
     arguments[name] = layout(arguments[name])
-    if kernel.family != "hopper" or foveal.explain(**arguments, **kernel.forcing).kernel:
+    if not kernel.is_tuned or foveal.explain(**arguments, **kernel.forcing).kernel:
         assert_same(kernel(**arguments), kernel(q, k, v))
     else:
         with pytest.raises(foveal.UnsupportedError, match=kernel.name):

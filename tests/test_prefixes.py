@@ -24,7 +24,7 @@ def inputs(kernel, *, keys=OLD_KEYS + NEW_KEYS, seed=0):
 
 
 def prefix_of(kernel, k, v, **options):
-    return quantize.prefix(k, v, precision=kernel.precision, layout=kernel.family, **options)
+    return quantize.prefix(k, v, precision=kernel.precision, layout=kernel.layout, **options)
 
 
 def attend(kernel, q, prefix, k, v, **options):
@@ -158,7 +158,7 @@ def test_the_new_keys_may_be_quantised(kernel):
 @cpu_only
 def test_the_query_may_be_quantised(kernel):
     q, k, v = inputs(kernel)
-    results = attend_split(kernel, quantize.query(q, layout=kernel.family), k, v)
+    results = attend_split(kernel, quantize.query(q, layout=kernel.layout), k, v)
     assert_accurate(*results, q, k, v, kernel.precision)
 
 

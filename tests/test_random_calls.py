@@ -21,7 +21,7 @@ from support.features import (
     with_unseen,
 )
 from support.gradients import check_gradients
-from support.kernels import DTYPES, FP8_DTYPES, HEAD_DIMS
+from support.kernels import DTYPES, FP8_DTYPES, HEAD_DIMS, TUNED
 from support.layouts import (
     amid_nan,
     batch_innermost,
@@ -32,11 +32,11 @@ from support.layouts import (
 )
 from support.sequences import sequences
 
-# For each seed. On a Hopper kernel nearly every example compiles a program of its own.
-EXAMPLES = {"cpu": 8, "hopper": 12, "general": 100}
+# For each seed. On a tuned kernel nearly every example compiles a program of its own.
+EXAMPLES = {"cpu": 8, TUNED: 12, "general": 100}
 GRADIENT_EXAMPLES = {
-    "exact": {"cpu": 5, "hopper": 4, "general": 12},
-    "balanced": {"cpu": 3, "hopper": 2},
+    "exact": {"cpu": 5, TUNED: 4, "general": 12},
+    "balanced": {"cpu": 3, TUNED: 2},
 }
 SEEDS = int(os.environ.get("FOVEAL_TEST_SEEDS", "4"))
 
@@ -170,7 +170,7 @@ def draw_terms(draw, shape, device, dim, dtype):
 
 def draw_call(draw, kernel):
     """Most calls have the types, head dims and layouts that tuned kernels take."""
-    tuned_only = kernel.family == "hopper"
+    tuned_only = kernel.is_tuned
     shape, unusual = draw_shape(draw), sometimes(draw)
     dims = one_of(*HEAD_DIMS) | one_of(40, 72, 80, 96, 160, 192, 256)
     if unusual:

@@ -15,7 +15,7 @@ from foveal.compat.flash_attn import flash_attn_with_kvcache
 from support.caches import cache_of
 from support.features import additive, integers, normal, offsets, random_mask, slopes
 from support.fp8 import E4M3, E5M2, scalar
-from support.kernels import DECODERS, KERNELS, random_inputs
+from support.kernels import DECODERS, KERNELS, TUNED, random_inputs
 from support.processes import TIMEOUT_SECONDS
 from support.quantizers import everything
 
@@ -66,7 +66,7 @@ def sample_training_calls():
     terms = {"bias": additive(mask, hidden=-1e9), "sinks": normal("cuda", 2) - 1e9}
     terms["bias"][0] = -1e9
     yield inputs(), terms
-    balanced = {"precision": "balanced", "kernel": "hopper_balanced"}
+    balanced = {"precision": "balanced", "kernel": f"{TUNED}_balanced"}
     yield inputs(dim=72), {"cu_seqlens": packed, "out_dtype": torch.float32, **balanced}
     yield inputs(dim=256), {"causal": "top_left", **balanced}
 
@@ -129,7 +129,8 @@ def convert_and_normalize(rows, columns):
 
 def train_in_fp8(dim, options):
     operands = inputs(dim=dim, dtype=E4M3)
-    out, lse, _ = fp8.attention(operands, precision="fast", kernel="hopper_fast", **options)
+    kernel = "hopper_fast" if TUNED == "hopper" else "mma_exact"
+    out, lse, _ = fp8.attention(operands, precision="fast", kernel=kernel, **options)
     fp8.attention_backward(out, operands, out, lse, product_amax=scalar("cuda", 0), **options)
 
 
@@ -192,8 +193,8 @@ SAMPLES = {
 }
 
 
-def run_sample(name):
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
+def run_sample(name, threads):
+    with ThreadPoolExecutor(threads) as pool:
         results = list(pool.map(lambda job: job[0](*job[1:]), SAMPLES[name]()))
     torch.cuda.synchronize()
     print(len(results), "calls ran")
@@ -207,6 +208,9 @@ def run_sample(name):
 )
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_the_sanitizer_finds_nothing(tool, verdict, sample):
+    # The sanitizer loses track of launches from several threads. So this compiles them beforehand.
+    script = [sys.executable, __file__, sample]
+    subprocess.run([*script, str(os.cpu_count())], timeout=TIMEOUT_SECONDS, check=True)
     result = subprocess.run(
         [
             SANITIZER,
@@ -218,9 +222,8 @@ def test_the_sanitizer_finds_nothing(tool, verdict, sample):
             "90",
             "--kernel-name",
             "kns=foveal",
-            sys.executable,
-            __file__,
-            sample,
+            *script,
+            "1",
         ],
         # Otherwise an access that leaves a tensor would stay inside PyTorch's pool.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
@@ -234,4 +237,4 @@ def test_the_sanitizer_finds_nothing(tool, verdict, sample):
 
 
 if __name__ == "__main__":
-    run_sample(sys.argv[1])
+    run_sample(sys.argv[1], int(sys.argv[2]))

@@ -11,7 +11,7 @@ from foveal import quantize
 from support import layouts
 from support.accuracy import assert_accurate, assert_same
 from support.features import normal
-from support.kernels import DTYPES, random_inputs
+from support.kernels import DTYPES, random_inputs, reader_of
 from support.staging import (
     QUANTISERS,
     check_same_bits,
@@ -71,7 +71,7 @@ def test_the_words_do_not_depend_on_the_strides(kernel, arrange):
     arranged = [arrange(x) for x in inputs]
     check_same_bits(kernel, *arranged)
     for quantiser, x, other in zip(QUANTISERS.values(), inputs, arranged, strict=True):
-        assert_same(*(quantiser(y, layout=kernel.family)._words for y in (x, other)))
+        assert_same(*(quantiser(y, layout=kernel.layout)._words for y in (x, other)))
 
 
 @fast_only
@@ -87,7 +87,7 @@ def test_every_word_is_written(kernel, name, monkeypatch):
             return self.new_full(shape, filler, dtype=dtype)
 
         monkeypatch.setattr(torch.Tensor, "new_empty", new_filled)
-        words.append(QUANTISERS[name](x, layout=kernel.family, **options)._words)
+        words.append(QUANTISERS[name](x, layout=kernel.layout, **options)._words)
     assert_same(*words)
 
 
@@ -112,7 +112,7 @@ def test_strides_of_2_to_the_30(kernel, axis):
     strides[axis] = 2**30
     view = x.new_empty(2**32 + x.numel()).as_strided(x.shape, strides).copy_(x)
     for quantiser in QUANTISERS.values():
-        assert_same(*(quantiser(y, layout=kernel.family)._words for y in (x, view)))
+        assert_same(*(quantiser(y, layout=kernel.layout)._words for y in (x, view)))
 
 
 # Masks and other options.
@@ -146,7 +146,7 @@ def test_nan_and_infinity_are_never_hidden_and_stay_in_their_head(kernel, name, 
 def test_dequantize_hides_no_nan_or_infinity(kernel, name, poison):
     x = kernel.inputs()[0]
     x[1, 1, 70, 9] = poison
-    numbers = QUANTISERS[name](x, layout=kernel.family).dequantize()
+    numbers = QUANTISERS[name](x, layout=kernel.layout).dequantize()
     assert not numbers[1, 1, 70, 9].isfinite()
     assert numbers[0].isfinite().all()
 
@@ -200,11 +200,11 @@ def test_a_quantised_tensor_is_small_and_close_to_the_tensor(kernel, name, dim):
     x = kernel.inputs(1000, 1, dim=dim, dtype=torch.float16)[0]
     mean = 3 * normal(x.device, dim, dtype=x.dtype)
     x += mean
-    staged = QUANTISERS[name](x, layout=kernel.family)
+    staged = QUANTISERS[name](x, layout=kernel.layout)
     numbers = staged.dequantize()
     assert (staged.shape, staged.dtype, staged.device) == (x.shape, x.dtype, x.device)
     assert (numbers.shape, numbers.dtype, numbers.device) == (x.shape, x.dtype, x.device)
-    assert staged.layout == kernel.family
+    assert staged.layout == kernel.layout
     # Of normal numbers, E4M3 loses 2.7%, and INT8 with a step of 5 / 127 loses 1.1%.
     centre = mean if name == "k" else 0  # K's mean must cost nothing.
     assert relative_error(numbers - centre, x - centre) < (0.03 if name == "v" else 0.012)
@@ -214,8 +214,9 @@ def test_a_quantised_tensor_is_small_and_close_to_the_tensor(kernel, name, dim):
 def test_the_planner_takes_the_strictest_precision_that_the_operands_allow(device):
     q, k, v = random_inputs(device)
     key = quantize.key(k)
-    assert foveal.explain(q, key, v).kernel == f"{key.layout}_balanced"
-    assert foveal.explain(q, key, quantize.value(v)).kernel == f"{key.layout}_fast"
+    family = reader_of(key.layout).family
+    assert foveal.explain(q, key, v).kernel == f"{family}_balanced"
+    assert foveal.explain(q, key, quantize.value(v)).kernel == f"{family}_fast"
 
 
 def test_a_compiled_function_may_stage():

@@ -48,8 +48,8 @@ def test_a_layout_that_cannot_serve_is_refused(small):
     q, k, v = small
     with refusal(foveal.InvalidArgumentError, 'no layout "sparc"', "cpu_portable"):
         quantize.key(k, layout="sparc")
-    with refusal(foveal.UnsupportedError, "hopper: is for another kind of device"):
-        quantize.key(k, layout="hopper")
+    with refusal(foveal.UnsupportedError, "cuda: is for another kind of device"):
+        quantize.key(k, layout="cuda")
     with refusal(foveal.UnsupportedError, "cpu_portable: the head dim is 1025"):
         quantize.key(torch.zeros(1, 1, 1, 1025))
     key = quantize.key(k, layout="cpu_portable")
@@ -66,7 +66,7 @@ def test_an_operand_on_or_for_another_device_is_refused():
     q, k, v = random_inputs("cuda")
     with refusal(foveal.InvalidArgumentError, "q is on cuda:0 but k is on cpu"):
         foveal.attention(q, quantize.key(k).to("cpu"), v)
-    with refusal(foveal.UnsupportedError, "cannot read k", "hopper", "dequantize()"):
+    with refusal(foveal.UnsupportedError, "cannot read k", "cuda", "dequantize()"):
         foveal.attention(q.cpu(), quantize.key(k).to("cpu"), v.cpu())
     with refusal(foveal.UnsupportedError, "cannot read k", "cpu_", "dequantize()"):
         foveal.attention(q, quantize.key(k.cpu()).to("cuda"), v)

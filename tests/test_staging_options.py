@@ -10,7 +10,7 @@ from foveal import quantize
 from support import dropout
 from support.accuracy import assert_accurate, assert_same
 from support.features import additive, integers, normal, offsets, random_mask, slopes
-from support.kernels import random_inputs
+from support.kernels import random_inputs, reader_of
 from support.sequences import seen_keys
 from support.staging import (
     check_accurate,
@@ -32,7 +32,7 @@ def test_keys_hidden_at_staging_may_hold_nan(kernel):
     out, lse = check_same_bits(kernel, q, *spoiled, "kv", mask, mask=mask)
     assert_accurate(out, lse, q, k, v, kernel.precision, mask=mask)
     for quantiser, x, other in zip((quantize.key, quantize.value), (k, v), spoiled, strict=True):
-        assert_same(*(quantiser(y, mask=mask, layout=kernel.family)._words for y in (x, other)))
+        assert_same(*(quantiser(y, mask=mask, layout=kernel.layout)._words for y in (x, other)))
 
 
 @cpu_only
@@ -137,7 +137,7 @@ def test_a_plain_v_is_not_read_where_no_query_sees_a_staged_k(kernel, case):
     q, k, v = skipping_inputs(kernel)
     options = options_that_skip_keys("cpu")[case]
     spoiled = v.where(seen_keys(q, k, **options), math.nan)
-    key = quantize.key(k, layout=kernel.family)
+    key = quantize.key(k, layout=kernel.layout)
     assert_same(kernel(q, key, spoiled, **options), kernel(q, key, v, **options))
 
 
@@ -167,7 +167,7 @@ def test_every_thread_count_gives_the_same_bits_for_packed_sequences(kernel, set
 def test_dropout_draws_its_own_state():
     q, k, v = random_inputs("cpu")
     staged = quantize.query(q), quantize.key(k), quantize.value(v)
-    forcing = {"precision": "fast", "kernel": f"{staged[0].layout}_fast"}
+    forcing = {"precision": "fast", "kernel": reader_of(staged[0].layout).name}
     outputs = [
         foveal.attention(*x, dropout=0.5, generator=torch.Generator().manual_seed(3), **forcing)
         for x in (staged, (q, k, v))

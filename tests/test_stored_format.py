@@ -10,7 +10,7 @@ from foveal import quantize
 from support import samples
 from support.accuracy import assert_accurate, assert_same
 from support.features import random_mask
-from support.kernels import Kernel, random_inputs
+from support.kernels import random_inputs, reader_of
 from support.layouts import tokens_first
 from support.refusals import refusal
 from support.staging import eight_bit, fast_only, relative_error, stage
@@ -49,7 +49,7 @@ def test_a_loaded_key_keeps_its_mask():
 @eight_bit
 def test_a_prefix_comes_back_the_same_by_way_of_the_host(kernel):
     q, k, v = kernel.inputs()
-    prefix = quantize.prefix(k, v, precision=kernel.precision, layout=kernel.family)
+    prefix = quantize.prefix(k, v, precision=kernel.precision, layout=kernel.layout)
     copy = loaded(saved(prefix), map_location="cpu").to(q.device)
     options = {"return_lse": True, **kernel.forcing}
     assert_same(*(foveal.attention_with_prefix(q, x, k, v, **options) for x in (copy, prefix)))
@@ -136,7 +136,7 @@ def test_a_sample_stands_for_its_inputs_on_any_host(path):
 )
 def test_a_sample_is_attended_to_where_its_kernel_exists(path):
     sample = loaded(path.read_bytes())
-    kernel = Kernel(sample["staged"][0].layout, "fast")
+    kernel = reader_of(sample["staged"][0].layout)
     if reason := kernel.why_absent():
         pytest.skip(reason)
     staged, inputs = ([x.to(kernel.device) for x in sample[name]] for name in ("staged", "inputs"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.accuracy import assert_same
+from support.kernels import TUNED
 from support.processes import run_python
 
 SHAPE = {"queries": 1024, "keys": 1024, "batch": 1, "heads": 12}
@@ -47,7 +48,7 @@ def test_a_graph_replays_on_new_values(kernel, causal):
 @pytest.mark.gpu
 def test_a_graph_captures_the_first_call_of_a_process(tmp_path):
     """So the driver is loaded, and each kernel compiled and loaded, inside the capture."""
-    code = """
+    code = f"""
         import torch, foveal
         q, k, v = torch.randn(3, 2, 4, 300, 64, dtype=torch.float16, device="cuda")
         lengths = torch.tensor([300, 77], device="cuda")
@@ -55,7 +56,7 @@ def test_a_graph_captures_the_first_call_of_a_process(tmp_path):
 
         def call():
             options = dict(mask=foveal.prepare_mask(mask), key_lengths=lengths, return_lse=True)
-            fast = foveal.attention(q, k, v, precision="fast", kernel="hopper_fast", **options)
+            fast = foveal.attention(q, k, v, precision="fast", kernel="{TUNED}_fast", **options)
             general = foveal.attention(q.float(), k.float(), v.float(), **options)
             return foveal.merge(*zip(fast, general))[0]
 

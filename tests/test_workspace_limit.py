@@ -12,7 +12,7 @@ from foveal._options import sort_arguments
 from support.accuracy import assert_same
 from support.caches import cache_of
 from support.features import integers, normal, offsets, random_mask, slopes
-from support.kernels import random_inputs
+from support.kernels import KERNELS, TUNED, random_inputs
 from support.layouts import amid_nan, fused, tokens_first
 from support.memory import reset_peak_memory
 from support.refusals import refusal
@@ -72,7 +72,9 @@ def test_keys_may_be_shared_over_the_batch(kernel):
     check_every_size_of_piece(kernel, q, k[:1].expand_as(k), v[:1].expand_as(v))
 
 
-@pytest.mark.kernels(family=("hopper", "cpu_avx2", "cpu_portable"), precision=("exact", "fast"))
+# mma_exact may need too little workspace to be cut.
+@pytest.mark.kernels(name=[kernel.name for kernel in KERNELS if kernel.name != "mma_exact"])
+@pytest.mark.kernels(family=(TUNED, "cpu_avx2", "cpu_portable"), precision=("exact", "fast"))
 @pytest.mark.parametrize("prepare", [False, True])
 @pytest.mark.parametrize(("items", "heads"), [(1, 1), (BATCH, 1), (1, HEADS), (BATCH, HEADS)])
 def test_masks_terms_lengths_and_scales_are_sliced(kernel, items, heads, prepare):
@@ -177,7 +179,7 @@ def test_the_limit_reaches_a_compiled_call():
         attend(*random_inputs("cpu"), workspace_limit=7)
 
 
-@pytest.mark.kernels(name="hopper_fast")
+@pytest.mark.kernels(device="cuda", precision="fast")
 def test_peak_memory_obeys_the_limit(kernel):
     def peak_bytes(**options):
         reset_peak_memory()
@@ -193,7 +195,7 @@ def test_peak_memory_obeys_the_limit(kernel):
     assert least < peak_bytes(workspace_limit=whole * 3 // 4) <= whole * 3 // 4
 
 
-@pytest.mark.kernels(name="hopper_fast")
+@pytest.mark.kernels(device="cuda", precision="fast")
 def test_a_graph_replays_the_pieces(kernel):
     inputs = kernel.inputs(QUERIES, KEYS, **SHAPE)
     limit = least_limit(*inputs, **kernel.forcing)

@@ -12,6 +12,7 @@
 #include "call.hpp"
 #include "core/extras.hpp"
 #include "core/validate.hpp"
+#include "cuda/ops/catalogue.hpp"
 
 namespace nb = nanobind;
 
@@ -222,6 +223,11 @@ void bind_attention(nb::module_& module) {
                    [](const Call& self) { return name_of(self.problem.output.dtype); })
       .def(
           "plan", [](const Call& self) { return AttentionPlan(self.problem); }, without_gil)
+      .def("programs",
+           [](const Call& self, const DeviceInfo& device) {
+             validate(self.problem);
+             return cuda::programs_for(self.problem, device);
+           })
       .def("explain", [](const Call& self) { return explain(self.problem); });
   module.def("call", &parse_call, "q"_a, "k"_a, "v"_a, "out"_a.none(), "out_dtype"_a.none(),
              "extras"_a, "options"_a, "cpu_threads"_a);

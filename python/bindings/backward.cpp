@@ -1,10 +1,13 @@
 // Adds the gradients to an attention call, and runs the backward plan.
 #include "foveal/backward.hpp"
 
+#include <nanobind/stl/vector.h>
+
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
 #include "core/validate.hpp"
+#include "cuda/ops/catalogue.hpp"
 
 namespace nb = nanobind;
 
@@ -71,6 +74,11 @@ void bind_backward(nb::module_& module) {
   nb::class_<BackwardCall>(module, "BackwardCall")
       .def(
           "plan", [](const BackwardCall& self) { return BackwardPlan(self.problem); }, without_gil)
+      .def("programs",
+           [](const BackwardCall& self, const DeviceInfo& device) {
+             validate(self.problem);
+             return cuda::programs_for(self.problem, device);
+           })
       .def("explain", [](const BackwardCall& self) { return explain(self.problem); });
   module.def("backward_call", &parse_backward, "forward"_a, "tensors"_a, "kernel"_a.none());
 

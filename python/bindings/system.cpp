@@ -8,9 +8,11 @@
 
 #include "bindings.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/ops/backend.hpp"
+#include "cuda/ops/catalogue.hpp"
+#include "cuda/runtime/architectures.hpp"
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/disk_cache.hpp"
+#include "cuda/runtime/embedded_sources.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 #include "cuda/runtime/toolkit.hpp"
 
@@ -25,6 +27,7 @@ void bind_devices(nb::module_& module) {
       .def_prop_ro("isa", [](const DeviceInfo& self) { return cpu::name_of(self.isa); })
       .def_ro("sm", &DeviceInfo::sm)
       .def_ro("multiprocessors", &DeviceInfo::multiprocessors)
+      .def_ro("shared_memory_bytes", &DeviceInfo::shared_memory_bytes)
       .def_ro("memory_bytes", &DeviceInfo::memory_bytes);
   module.def("cpu", [] { return cpu::device_info(); });
   module.def("cpu_isas", [] {
@@ -33,6 +36,8 @@ void bind_devices(nb::module_& module) {
     return names;
   });
   module.def("gpus", [] { return std::vector(cuda::devices().begin(), cuda::devices().end()); });
+  module.def("architectures", &cuda::known_architectures);
+  module.def("described_gpu", &cuda::described_gpu);
   module.def("driver_version", &cuda::driver_version);
 }
 
@@ -52,15 +57,23 @@ void bind_compiler(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def_ro("source", &Program::source)
       .def_ro("target", &Program::target)
+      .def_ro("shared_bytes", &Program::shared_bytes)
       .def(
           "compiler_log",
           [](const Program& self) { return Nvrtc::get().compile(self.source, self.target).log; },
           without_gil)
+      .def("fill_cache", &cuda::fill_cache, without_gil)
       .def("cubin", [](const Program& self) {
         const std::string cubin = cuda::cubin_of(self);
         return nb::bytes(cubin.data(), cubin.size());
       });
-  module.def("programs", &cuda::all_programs);
+  module.def("programs", &cuda::sample_programs);
+  module.def("embedded_sources", [] {
+    std::vector<std::pair<std::string_view, std::string_view>> sources;
+    for (const auto& source : cuda::embedded_sources())
+      sources.emplace_back(source.name, source.text);
+    return sources;
+  });
 }
 
 }  // namespace

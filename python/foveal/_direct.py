@@ -108,7 +108,7 @@ def explain_backward(tensors: Tensors, values: Values, wanted: Sequence[str]) ->
 
 
 def _readable(tensors: Tensors, make_dense: Callable[[Tensor], Tensor]) -> Tensors:
-    """Autograd hands over any strides. The core needs dense statistics, and Hopper aligned rows."""
+    """Autograd hands over any strides. The core needs dense statistics, and a GPU aligned rows."""
     tensors = tensors.copy()
     for name in ("lse", "grad_lse"):
         if name in tensors and (tensors[name].is_neg() or not tensors[name].is_contiguous()):

@@ -31,7 +31,7 @@ class Quantized:
     dtype: torch.dtype
     """The tensor's."""
     layout: str
-    """The family of kernels that can read it, such as "hopper" or "cpu_avx2"."""
+    """The family of kernels that can read it, such as "cuda" or "cpu_avx2"."""
     _mask: Tensor | None  # Of the keys that it holds. Broadcasts to [batch, heads, 1, tokens].
     _heads_inside_tokens: bool  # The output of attention is nested as q was.
 

@@ -35,7 +35,9 @@ class BackwardKernel {
   [[nodiscard]] virtual Refusal why_not(const BackwardProblem&, const DeviceInfo&) const = 0;
 
   /// Whether it can compute again the very INT8 scores of its family's balanced kernel. Pure.
-  [[nodiscard]] virtual bool repeats_int8_scores(const BackwardProblem&) const { return false; }
+  [[nodiscard]] virtual bool repeats_int8_scores(const BackwardProblem&, const DeviceInfo&) const {
+    return false;
+  }
 
   /// Called only if why_not() has no objection, and the batch and the heads are not empty. The
   /// queries or the keys may be. The forward call's precision is that of the kernel which made the

@@ -56,7 +56,7 @@ Statistics statistics_for(const BackwardKernel& kernel, const BackwardProblem& p
   const Kernel& planned = choose_kernel(given, device);
   const bool int8_scores = planned.precision() != Precision::exact &&
                            relative_of(planned.name(), "backward") == kernel.name() &&
-                           kernel.repeats_int8_scores(problem);
+                           kernel.repeats_int8_scores(problem, device);
   AttentionProblem source = given;
   source.precision = int8_scores ? Precision::balanced : Precision::exact;
   if (source.precision == planned.precision() || given.output.empty()) return {source, false};

@@ -51,6 +51,11 @@ class Kernel {
   /// Whether it can take Q·K on FP8 inputs as they are, rather than round them to INT8.
   [[nodiscard]] virtual bool multiplies_fp8() const { return false; }
 
+  /// The name of the StagedLayout that an 8-bit kernel reads: by default its family's.
+  [[nodiscard]] virtual std::string staged_layout() const {
+    return name_.substr(0, name_.rfind('_'));
+  }
+
   /// Called only if why_not() has no objection and the output is not empty.
   [[nodiscard]] virtual std::unique_ptr<Launcher> prepare(const AttentionProblem&,
                                                           const DeviceInfo&) const = 0;

@@ -50,8 +50,8 @@ const Kernel* find_kernel(const AttentionProblem& problem, const DeviceInfo& dev
   for (const auto& kernel : kernel_table()) {
     if (kernel->device_kind() != device.device.kind) continue;
     if (why_unable(*kernel, problem, device)) continue;
-    able = kernel.get();
-    if (!why_slower(*kernel, problem, device)) break;
+    if (!why_slower(*kernel, problem, device)) return kernel.get();
+    if (able == nullptr) able = kernel.get();
   }
   return able;
 }

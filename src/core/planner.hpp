@@ -8,7 +8,7 @@ namespace foveal {
 
 [[nodiscard]] const KernelList& kernel_table();
 
-/// For a valid problem: the first able kernel that expects to be fastest; failing that, the last
+/// For a valid problem: the first able kernel that expects to be fastest; failing that, the first
 /// able one, or null.
 [[nodiscard]] const Kernel* find_kernel(const AttentionProblem& problem, const DeviceInfo& device);
 

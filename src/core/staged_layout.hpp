@@ -24,7 +24,7 @@ class StagedLayout {
       : name_(std::move(name)), device_kind_(device_kind) {}
   virtual ~StagedLayout() = default;
 
-  /// The family's: "hopper" for the kernels hopper_balanced and hopper_fast.
+  /// "cuda" for every GPU, and on CPUs the family's, such as "cpu_avx2".
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] DeviceKind device_kind() const { return device_kind_; }
 

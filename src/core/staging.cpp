@@ -125,8 +125,9 @@ void validate_staged(const AttentionProblem& problem) {
 Refusal why_not_staged(const Kernel& kernel, const AttentionProblem& problem) {
   for (const OperandField& field : kOperandFields) {
     const auto& staged = problem.staged.*field.staged;
-    if (!staged || kernel.name() == staged->layout + "_fast") continue;
-    if (field.operand != Operand::value && kernel.name() == staged->layout + "_balanced") continue;
+    const Precision least = field.operand == Operand::value ? Precision::fast : Precision::balanced;
+    if (!staged || (kernel.precision() >= least && kernel.staged_layout() == staged->layout))
+      continue;
     return refuse("cannot read ", field.name, ", which was quantised for ", staged->layout,
                   "'s 8-bit kernels; dequantize() it, and quantise it again here");
   }

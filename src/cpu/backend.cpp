@@ -145,7 +145,8 @@ class CpuBackwardKernel final : public BackwardKernel {
     return why_not_on(isa_, widest_dim(problem.forward), device);
   }
 
-  [[nodiscard]] bool repeats_int8_scores(const BackwardProblem& /*problem*/) const override {
+  [[nodiscard]] bool repeats_int8_scores(const BackwardProblem& /*problem*/,
+                                         const DeviceInfo& /*device*/) const override {
     return true;
   }
 

@@ -113,6 +113,7 @@ std::vector<Operation> operations() {
   return {{"planned", forced("")},
           {"hopper_exact", forced("hopper_exact"), true},
           {"hopper_fast", forced("hopper_fast"), true},
+          {"mma_fast", forced("mma_fast")},
           {"general_exact", forced("general_exact")},
           {"masked", attend_with_mask},
           {"checked_lengths",
@@ -248,7 +249,7 @@ INSTANTIATE_TEST_SUITE_P(Each, OperationTest, testing::ValuesIn(operations()));
 TEST_F(DevicesTest, TheKernelSuitsTheTensorsGpu) {
   EXPECT_TRUE(AttentionPlan(problem_on(kHopper)).kernel().starts_with("hopper_"));
   context_stack() = {primary_context(kHopper)};
-  EXPECT_EQ(AttentionPlan(problem_on(kAmpere)).kernel(), "general_exact");
+  EXPECT_EQ(AttentionPlan(problem_on(kAmpere)).kernel(), "mma_exact");
   EXPECT_PRED_FORMAT2(IsSubstring, "the device is sm_80", failure_of(ErrorCode::unsupported, [] {
                         attend(problem_on(kAmpere, "hopper_exact"), nullptr);
                       }));

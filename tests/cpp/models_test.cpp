@@ -1,4 +1,4 @@
-// The attention calls of well-known models must not fall back to the general kernel on an H100.
+// The attention calls of well-known models must not fall back to the general kernel on any GPU.
 #include <gtest/gtest.h>
 
 #include <functional>
@@ -6,6 +6,7 @@
 
 #include "core/planner.hpp"
 #include "core/validate.hpp"
+#include "cuda/runtime/architectures.hpp"
 #include "problems.hpp"
 
 namespace foveal {
@@ -14,16 +15,6 @@ namespace {
 constexpr Device kGpu{DeviceKind::cuda, 0};
 constexpr int64_t kMaxTunedDim = 256;
 constexpr int64_t kFewQueries = 64;
-
-DeviceInfo h100() {
-  return {.device = kGpu,
-          .name = "H100",
-          .sm = 90,
-          .multiprocessors = 132,
-          .shared_memory_bytes = 227 << 10,
-          .l2_bytes = 50 << 20,
-          .memory_bytes = size_t{80} << 30};
-}
 
 using Feature = std::function<void(AttentionProblem&)>;
 
@@ -203,9 +194,9 @@ AttentionProblem problem_of(const Model& model, Layout layout, DType dtype, Prec
 
 class ModelTest : public testing::TestWithParam<Model> {};
 
-TEST_P(ModelTest, RunsOnATunedKernelUnlessItsHeadsAreTooWide) {
-  const Model& model = GetParam();
-  const std::string expected = model.dim <= kMaxTunedDim ? "hopper_" : "general_exact";
+void expect_tuned(const Model& model, const DeviceInfo& device) {
+  const char* family = device.sm == cuda::kHopperSm ? "hopper_" : "mma_";
+  const std::string expected = model.dim <= kMaxTunedDim ? family : "general_exact";
   for (const auto& [layout_name, layout] :
        {std::pair{"tokens first", Layout::tokens_first},
         std::pair{"heads first", Layout::heads_first}, std::pair{"fused", Layout::fused},
@@ -214,7 +205,7 @@ TEST_P(ModelTest, RunsOnATunedKernelUnlessItsHeadsAreTooWide) {
       for (const Precision precision : {Precision::exact, Precision::balanced, Precision::fast}) {
         const AttentionProblem problem = problem_of(model, layout, dtype, precision);
         validate(problem);
-        const Explanation found = explain(problem, h100());
+        const Explanation found = explain(problem, device);
         const std::string chosen = found.chosen ? found.chosen->kernel : "no kernel";
         std::string reasons;
         for (const KernelVerdict& other : found.others) {
@@ -225,13 +216,18 @@ TEST_P(ModelTest, RunsOnATunedKernelUnlessItsHeadsAreTooWide) {
         const bool decodes = problem.query.tokens() <= kFewQueries && chosen == "mma_decode";
         ASSERT_TRUE(decodes || chosen.starts_with(expected))
             << chosen << " runs " << name_of(precision) << ", " << name_of(dtype) << ", "
-            << layout_name << reasons;
+            << layout_name << " on " << device.name << reasons;
       }
     }
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(H100, ModelTest, testing::ValuesIn(models()));
+TEST_P(ModelTest, RunsOnATunedKernelUnlessItsHeadsAreTooWide) {
+  for (const int sm : cuda::known_architectures())
+    expect_tuned(GetParam(), cuda::described_gpu(sm));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, ModelTest, testing::ValuesIn(models()));
 
 }  // namespace
 }  // namespace foveal

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "core/text.hpp"
-#include "cuda/device/hopper/params.hpp"
+#include "cuda/device/tiled/params.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/matmul.hpp"
 #include "cuda/runtime/nvrtc.hpp"
@@ -74,7 +74,7 @@ TEST(NvidiaAbi, DriverFunctions) {
 }
 
 TEST(NvidiaAbi, NvrtcFunctions) {
-  static_assert(sizeof(NvrtcFunctions) == 9 * sizeof(void*), "List any new function below.");
+  static_assert(sizeof(NvrtcFunctions) == 13 * sizeof(void*), "List any new function below.");
   EXPECT_DECLARED(NvrtcFunctions, nvrtcVersion);
   EXPECT_DECLARED(NvrtcFunctions, nvrtcGetErrorString);
   EXPECT_DECLARED(NvrtcFunctions, nvrtcCreateProgram);
@@ -84,6 +84,10 @@ TEST(NvidiaAbi, NvrtcFunctions) {
   EXPECT_DECLARED(NvrtcFunctions, nvrtcGetProgramLog);
   EXPECT_DECLARED(NvrtcFunctions, nvrtcGetCUBINSize);
   EXPECT_DECLARED(NvrtcFunctions, nvrtcGetCUBIN);
+  EXPECT_DECLARED(NvrtcFunctions, nvrtcGetPTXSize);
+  EXPECT_DECLARED(NvrtcFunctions, nvrtcGetPTX);
+  EXPECT_DECLARED(NvrtcFunctions, nvrtcGetNumSupportedArchs);
+  EXPECT_DECLARED(NvrtcFunctions, nvrtcGetSupportedArchs);
 }
 
 #define EXPECT_CONSTANT(ours, theirs) EXPECT_EQ(static_cast<int>(ours), static_cast<int>(theirs))

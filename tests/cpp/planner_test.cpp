@@ -3,7 +3,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "core/backward_planner.hpp"
+#include "cuda/ops/catalogue.hpp"
+#include "cuda/runtime/architectures.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "problems.hpp"
 
 namespace foveal {
@@ -13,8 +18,12 @@ using testing::IsSubstring;
 
 constexpr Device kGpu{DeviceKind::cuda, 0};
 
+/// One that foveal does not know is like a consumer card.
 DeviceInfo gpu(int sm) {
-  return {.device = kGpu, .name = "a GPU", .sm = sm, .multiprocessors = 132, .l2_bytes = 50 << 20};
+  const bool known = std::ranges::count(cuda::known_architectures(), sm) > 0;
+  DeviceInfo device = cuda::described_gpu(known ? sm : 120);
+  device.sm = sm;
+  return device;
 }
 
 AttentionProblem gpu_problem(std::array<int64_t, 4> shape, Precision precision) {
@@ -43,16 +52,6 @@ TEST(Planner, ShortCallsRunExactAndSayWhy) {
                       explain(problem, gpu(90)).others[1].reason);
 }
 
-TEST(Planner, FewQueriesRunTheDecodeKernelFromAmpereOn) {
-  AttentionProblem problem = gpu_problem({4, 8, 4096, 128}, Precision::fast);
-  problem.query.shape[2] = problem.output.shape[2] = 16;
-  for (const int sm : {80, 86, 89, 90, 120}) {
-    DeviceInfo device = gpu(sm);
-    device.shared_memory_bytes = 99 << 10;
-    EXPECT_EQ(choose_kernel(problem, device).name(), "mma_decode") << sm;
-  }
-}
-
 TEST(Planner, FastAvoidsFp8WhereItWasMeasuredToLose) {
   const AttentionProblem flux = gpu_problem({1, 24, 4608, 128}, Precision::fast);
   AttentionProblem problem = flux;
@@ -76,19 +75,19 @@ TEST(Planner, AForcedKernelRunsEvenIfSlowerButNeverBreaksThePromise) {
 
 TEST(Planner, ARefusalGivesEachKernelsReasonAndAWayOut) {
   const std::string message = refusal(gpu_problem({2, 32, 4096, 128}, Precision::balanced), 70);
-  for (const char* part : {"q [2, 32, 4096, 128] bfloat16 on cuda:0 (a GPU)",
+  for (const char* part : {"q [2, 32, 4096, 128] bfloat16 on cuda:0 (RTX 5090)",
                            "hopper_balanced: needs sm_90, but the device is sm_70",
                            "general_exact: needs sm_75 or newer", "scaled_dot_product_attention"}) {
     EXPECT_PRED_FORMAT2(IsSubstring, part, message);
   }
 }
 
-TEST(Planner, TheGeneralKernelRunsOnlyWhatHopperRefuses) {
+TEST(Planner, TheGeneralKernelRunsOnlyWhatTheTunedOnesRefuse) {
   for (const int64_t dim : {8, 40, 72, 80, 96, 128}) {
     AttentionProblem problem = gpu_problem({1, 8, 4096, dim}, Precision::exact);
     problem.window_left = 127;
     EXPECT_EQ(chosen(problem), "hopper_exact");
-    EXPECT_EQ(choose_kernel(problem, gpu(80)).name(), "general_exact");
+    EXPECT_EQ(choose_kernel(problem, gpu(80)).name(), "mma_exact");
   }
   for (const int64_t dim : {1, 36, 512}) {
     EXPECT_EQ(chosen(gpu_problem({1, 8, 4096, dim}, Precision::fast)), "general_exact");
@@ -137,6 +136,78 @@ TEST(BackwardPlanner, TheGeneralKernelRerunsABalancedForwardPassExactly) {
   EXPECT_TRUE(statistics.rerun);
   EXPECT_EQ(statistics.source.precision, Precision::exact);
   EXPECT_EQ(chosen(statistics.source), "hopper_exact");
+}
+
+/// Every GPU but Hopper, and one that does not exist yet.
+class CardTest : public testing::TestWithParam<int> {
+ protected:
+  template <class Problem>
+  static std::string chosen(const Problem& problem) {
+    return choose_kernel(problem, gpu(GetParam())).name();
+  }
+
+  /// Whether the setting is in a program of the kernel that runs.
+  static bool compiles_with(const AttentionProblem& problem, const char* setting) {
+    return std::ranges::any_of(cuda::programs_for(problem, gpu(GetParam())),
+                               [&](const cuda::Program& program) {
+                                 return program.source.find(setting) != std::string::npos;
+                               });
+  }
+
+  static bool is_one_of(std::initializer_list<int> cards) {
+    return std::ranges::count(cards, GetParam()) > 0;
+  }
+};
+
+TEST_P(CardTest, LongCallsTakeFp8OnlyWhereWarpsMultiplyIt) {
+  const std::array<int64_t, 4> wan{1, 12, 32760, 128};
+  EXPECT_EQ(chosen(gpu_problem(wan, Precision::exact)), "mma_exact");
+  EXPECT_EQ(chosen(gpu_problem(wan, Precision::balanced)), "mma_balanced");
+  EXPECT_EQ(chosen(gpu_problem(wan, Precision::fast)),
+            is_one_of({89, 120, 121, 130}) ? "mma_fast" : "mma_balanced");
+}
+
+TEST_P(CardTest, ShortCallsRunExactAndFewQueriesDecode) {
+  EXPECT_EQ(chosen(gpu_problem({64, 16, 512, 64}, Precision::fast)), "mma_exact");
+  AttentionProblem problem = gpu_problem({4, 8, 4096, 128}, Precision::fast);
+  problem.query.shape[2] = problem.output.shape[2] = 16;
+  EXPECT_EQ(chosen(problem), "mma_decode");
+}
+
+TEST_P(CardTest, OnlyConsumerCardsSumInFloat16AndNeverWhenExact) {
+  AttentionProblem problem = gpu_problem({1, 12, 32760, 128}, Precision::exact);
+  EXPECT_FALSE(compiles_with(problem, ".half_sums = true"));
+  problem.precision = Precision::balanced;
+  EXPECT_EQ(compiles_with(problem, ".half_sums = true"), is_one_of({75, 86, 89, 120, 121}));
+}
+
+TEST_P(CardTest, EveryHeadDimHasTilesThatFit) {
+  const DeviceInfo device = gpu(GetParam());
+  for (int64_t dim = 8; dim <= 256; dim += 8) {
+    for (const Precision precision : {Precision::exact, Precision::balanced, Precision::fast}) {
+      AttentionProblem problem = gpu_problem({1, 8, 4096, dim}, precision);
+      problem.kernel = concat("mma_", name_of(precision));
+      SCOPED_TRACE(concat(problem.kernel, " at head dim ", dim));
+      EXPECT_EQ(chosen(problem), problem.kernel);
+      const BackwardProblem backward = backward_of(problem);
+      EXPECT_EQ(chosen(backward), device.sm == 75 ? "general_backward" : "mma_backward");
+      std::vector<cuda::Program> programs = cuda::programs_for(problem, device);
+      append(programs, cuda::programs_for(backward, device));
+      for (const cuda::Program& program : programs)
+        EXPECT_LE(program.shared_bytes, device.shared_memory_bytes);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, CardTest,
+                         testing::Values(75, 80, 86, 87, 89, 100, 103, 120, 121, 130),
+                         testing::PrintToStringParamName());
+
+TEST(Targets, AGpuNewerThanTheCompilerGetsTheNewestPtxBeforeIt) {
+  const std::array known{75, 80, 89, 90};
+  EXPECT_EQ(cuda::target_among(known, "sm_90a"), "sm_90a");
+  EXPECT_EQ(cuda::target_among(known, "sm_120"), "compute_90");
+  EXPECT_EQ(cuda::target_among(known, "sm_87"), "compute_80");
 }
 
 }  // namespace

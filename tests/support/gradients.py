@@ -108,14 +108,14 @@ def by_formula(dtype, q, k, v, grad_out, grad_lse=None, *, precision="exact", **
 
 
 def _backward_name(kernel, q, k, options):
-    """The family's own, but for the calls that Hopper's is known to leave to the general one."""
+    """The family's own, but for the calls that a tuned one is known to leave to the general one."""
     scores = (*q.shape[:3], k.shape[2])
     summed = any(
         name != "sinks" and x.numel() != math.prod(scores)
         for name, x in differentiable_terms(options).items()
     )
     tuned = q.dtype.itemsize == 2 and all(scores) and not (summed and options.get("deterministic"))
-    return "general_backward" if kernel.family == "hopper" and not tuned else kernel.backward_name
+    return "general_backward" if kernel.is_tuned and not tuned else kernel.backward_name
 
 
 def _adds_to_scores(options):
@@ -131,8 +131,8 @@ def backward_precision(kernel, q, k, **options):
     """What the backward pass of this call must run in. `by_kernel` asserts that it does."""
     repeats_int8_scores = (
         kernel.precision != "exact"
-        and _backward_name(kernel, q, k, options) == kernel.backward_name
-        and not (kernel.family == "hopper" and _adds_to_scores(options))
+        and _backward_name(kernel, q, k, options) != "general_backward"
+        and not (kernel.is_tuned and _adds_to_scores(options))
     )
     return "balanced" if repeats_int8_scores else "exact"
 

@@ -40,7 +40,12 @@ def random_inputs(
 def why_no_gpu():
     if not torch.cuda.is_available():
         return "needs a GPU"
-    return None if torch.cuda.get_device_capability() == (9, 0) else "needs an sm_90 GPU"
+    return None if torch.cuda.get_device_capability() >= (7, 5) else "needs sm_75 or newer"
+
+
+# As foveal sees it, so FOVEAL_GPU_ARCH turns the whole suite on another architecture's kernels.
+GPU_SM = 90 if why_no_gpu() else _core.gpus()[0].sm
+TUNED = "hopper" if GPU_SM == 90 else "mma"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +62,15 @@ class Kernel:
         return "cpu" if self.family.startswith("cpu_") else "cuda"
 
     @property
+    def is_tuned(self):
+        return self.family in ("hopper", "mma")
+
+    @property
+    def layout(self):
+        """Of its staged operands."""
+        return "cuda" if self.device == "cuda" else self.family
+
+    @property
     def forcing(self):
         return {"kernel": self.name, "precision": self.precision}
 
@@ -67,7 +81,7 @@ class Kernel:
 
     @property
     def backward_name(self):
-        return f"{self.family}_backward"
+        return "general_backward" if self.is_tuned and GPU_SM < 80 else f"{self.family}_backward"
 
     @property
     def lse_changes_output(self):
@@ -77,7 +91,7 @@ class Kernel:
     def takes(self, dtype, *dims):
         """Whether it is meant to run this type and these head dims. Any may be None."""
         tuned = all(dim % 8 == 0 and dim <= 256 for dim in dims if dim is not None)
-        return self.family not in ("hopper", "mma") or (tuned and dtype is not torch.float32)
+        return not self.is_tuned or (tuned and dtype is not torch.float32)
 
     def why_absent(self):
         if self.device == "cuda":
@@ -104,6 +118,11 @@ class Kernel:
         return out, lse
 
 
+def reader_of(layout):
+    """The kernel that takes all three operands staged in it."""
+    return Kernel(TUNED if layout == "cuda" else layout, "fast")
+
+
 class Decoder(Kernel):
     @property
     def name(self):
@@ -126,9 +145,12 @@ DECODERS = [
 ]
 KERNELS = [
     Kernel(family, precision)
-    for family in ("hopper", "cpu_avx512", "cpu_avx2", "cpu_portable")
+    for family in (TUNED, "cpu_avx512", "cpu_avx2", "cpu_portable")
     for precision in PRECISIONS
 ] + [Kernel("general", "exact")]
+
+# The suite tests one tuned family at a time.
+TABLE = {*KERNELS, *DECODERS, *(Kernel(x, p) for x in ("hopper", "mma") for p in PRECISIONS)}
 
 # Gradients after `fast` are those after `balanced`. On a GPU, each case compiles more programs.
 EXACT_OR_CPU_BALANCED = [

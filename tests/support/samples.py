@@ -11,7 +11,7 @@ import torch
 import foveal
 from foveal import _core
 from foveal.nn._module import FORMAT_VERSION
-from support.kernels import Kernel
+from support.kernels import reader_of
 from support.layers import fp8_state
 from support.staging import stage
 
@@ -20,7 +20,7 @@ FOLDER = pathlib.Path(__file__).parents[1] / "data"
 
 def write_sample(layout):
     """Two tiles of keys with means of their own, a padded head dim, a tiny value and a mask."""
-    kernel = Kernel(layout, "fast")
+    kernel = reader_of(layout)
     q, k, v = kernel.inputs(9, 141, batch=1, heads=1, dim=24, value_dim=8, dtype=torch.float16)
     k[:, :, 128:] += 0.5
     k[..., ::3] += 0.5

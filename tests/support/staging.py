@@ -19,7 +19,7 @@ def stage(kernel, q, k, v, names="qkv", mask=None):
     operands = {"q": q, "k": k, "v": v}
     for name in names if kernel.precision == "fast" else names.replace("v", ""):
         options = {} if name == "q" else {"mask": mask}
-        operands[name] = QUANTISERS[name](operands[name], layout=kernel.family, **options)
+        operands[name] = QUANTISERS[name](operands[name], layout=kernel.layout, **options)
     return list(operands.values())
 
 

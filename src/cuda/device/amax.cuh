@@ -4,10 +4,7 @@
 
 namespace foveal::cuda {
 
-/// Skips NaN.
-FOVEAL_DEVICE float warp_largest(float x) {
-  return reduce_lanes<32>(x, [](float a, float b) { return fmaxf(a, b); });
-}
+FOVEAL_DEVICE float warp_largest(float x) { return largest_of_lanes<32>(x); }
 
 /// The largest of a block's magnitudes. It synchronises the block, which may call it once.
 FOVEAL_DEVICE float block_largest(float x) {

@@ -8,6 +8,13 @@
 
 namespace foveal::cuda {
 
+/// The GPU that this is compiled for. nvcc also reads the source once for the host.
+#ifdef __CUDA_ARCH__
+inline constexpr int kSm = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kSm = 90;
+#endif
+
 inline constexpr u32 kAllLanes = 0xFFFFFFFF;
 inline constexpr float kFloatMax = 0x1.FFFFFEp127F;
 inline constexpr float kSmallestNormal = 0x1p-126F;
@@ -28,6 +35,11 @@ struct Selection<false, IfTrue, IfFalse> {
 };
 template <bool Condition, class IfTrue, class IfFalse>
 using Select = typename Selection<Condition, IfTrue, IfFalse>::Type;
+
+template <class First, class Second>
+inline constexpr bool kIsSame = false;
+template <class Both>
+inline constexpr bool kIsSame<Both, Both> = true;
 
 /// Registers that move to and from memory in one access.
 template <class T, int Count>

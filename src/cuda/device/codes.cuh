@@ -1,4 +1,4 @@
-// Words of 16-bit and FP8 codes, on any GPU: by its instructions if it has them.
+// Words of 16-bit and FP8 codes.
 #pragma once
 
 #include "cuda/device/quantize.cuh"
@@ -11,22 +11,9 @@ FOVEAL_DEVICE u32 encode_word(const float* x) {
   if constexpr (Type == DType::float32) {
     return bits_of(x[0]);
   } else if constexpr (bytes_of(Type) == 2) {
-#if __CUDA_ARCH__ >= 800
     return ptx::pack_pair<Type>(x[0], x[1]);
-#else
-    const auto code = [](float y) -> u32 {
-      return Type == DType::float16 ? encode_float16(y) : encode_bfloat16(y);
-    };
-    return code(x[0]) | code(x[1]) << 16;
-#endif
   } else {
-#if __CUDA_ARCH__ >= 890
-    return Type == DType::float8_e4m3fn ? ptx::pack_e4m3(x[0], x[1], x[2], x[3])
-                                        : ptx::pack_e5m2(x[0], x[1], x[2], x[3]);
-#else
-    return pack_low_bytes(encode_float8<Type>(x[0]), encode_float8<Type>(x[1]),
-                          encode_float8<Type>(x[2]), encode_float8<Type>(x[3]));
-#endif
+    return ptx::pack_float8<Type>(x[0], x[1], x[2], x[3]);
   }
 }
 

@@ -27,9 +27,12 @@ FOVEAL_DEVICE float reduce_lanes(float x, Combine combine) {
     x = combine(x, __shfl_xor_sync(kAllLanes, x, lanes));
   return x;
 }
-FOVEAL_DEVICE float quad_max(float x) {
-  return reduce_lanes<4>(x, [](float a, float b) { return fmaxf(a, b); });
+/// Skips NaN.
+template <int Lanes>
+FOVEAL_DEVICE float largest_of_lanes(float x) {
+  return reduce_lanes<Lanes>(x, [](float a, float b) { return fmaxf(a, b); });
 }
+FOVEAL_DEVICE float quad_max(float x) { return largest_of_lanes<4>(x); }
 FOVEAL_DEVICE float quad_sum(float x) {
   return reduce_lanes<4>(x, [](float a, float b) { return a + b; });
 }
@@ -52,16 +55,16 @@ FOVEAL_DEVICE void scale_rows(float (&elements)[Count], const float (&factors)[2
 }
 
 /// One tile of Q·K, as float or int. In units of log2, score i is raw[i] * scale[row_of(i)].
-template <class Raw>
+template <class Raw, int Keys = kTileKeys>
 struct Scores {
-  static constexpr int kCount = kTileKeys / 2;
+  static constexpr int kCount = Keys / 2;
 
   Raw raw[kCount];
   float scale[2];  ///< Positive. With INT8 operands it differs between the lanes of a quad.
 
   /// Integers must not have been hidden yet.
-  FOVEAL_DEVICE Scores<float> as_floats() const {
-    Scores<float> floats{.scale = {scale[0], scale[1]}};
+  FOVEAL_DEVICE Scores<float, Keys> as_floats() const {
+    Scores<float, Keys> floats{.scale = {scale[0], scale[1]}};
     FOVEAL_UNROLL
     for (int i = 0; i < kCount; ++i) floats.raw[i] = raw[i];
     return floats;
@@ -71,7 +74,7 @@ struct Scores {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       FOVEAL_UNROLL
-      for (int bit = 0; bit < 32; ++bit) {
+      for (int bit = 0; bit < Keys / 4; ++bit) {
         if ((visible[row] >> bit & 1) == 0) hide(raw[element_at(row, bit)]);
       }
     }

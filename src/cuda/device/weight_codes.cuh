@@ -99,7 +99,8 @@ class NearestCoder {
  public:
   template <class Raw>
   FOVEAL_DEVICE explicit NearestCoder(const RowLevels<Raw>& row)
-      : scale_(row.scale), offset_(kTopLog2 - row.reference) {}
+      : NearestCoder(row.scale, kTopLog2 - row.reference) {}
+  FOVEAL_DEVICE NearestCoder(float scale, float offset) : scale_(scale), offset_(offset) {}
 
   template <bool Edge, class Raw>
   FOVEAL_DEVICE u32 pack(Raw a, Raw b, Raw c, Raw d) const {
@@ -112,6 +113,40 @@ class NearestCoder {
  private:
   float scale_;
   float offset_;
+};
+
+/// As a product's left operand.
+template <int Keys>
+struct CodedWeights {
+  u32 words[Keys / 8];
+
+  template <bool Edge, class Coder, class Raw>
+  FOVEAL_DEVICE void fill(int row, const Coder& coder, const Scores<Raw, Keys>& scores) {
+    FOVEAL_UNROLL
+    for (int run = 0; run < Keys / 16; ++run) {
+      const Raw* raw = scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
+      words[2 * run + row] = coder.template pack<Edge>(raw[0], raw[1], raw[4], raw[5]);
+    }
+  }
+
+  /// for_each(keep) is for_each_kept(). V's tallies will miss the dropped weights, which belong in
+  /// the row's sum and bring none of V's mean. So this calls count(row, their sum).
+  template <class ForEach, class Count>
+  FOVEAL_DEVICE void drop(ForEach for_each, Count count) {
+    u32 dropped[2] = {};  // Pairs of float16.
+    for_each([&](int row, int group, u32 kept) {
+      u32& word = words[group / 2 * 2 + row];
+      const u32 lost = word & ~__byte_perm(kept, KeyBits::kAll, group % 2 == 0 ? 0x4420 : 0x2044);
+      word ^= lost;
+      dropped[row] = ptx::add_pair<DType::float16>(
+          dropped[row], ptx::unpack_float8<DType::float8_e4m3fn>(u16(lost >> group % 2 * 16)));
+    });
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const Channels<DType::float16, 2> pair{dropped[row]};
+      count(row, quad_sum(pair[0] + pair[1]));
+    }
+  }
 };
 
 }  // namespace foveal::cuda

@@ -65,8 +65,7 @@ CacheConfig cache_config_of(const AttentionProblem& problem) {
 }
 
 std::string spelling_of(const CacheConfig& config) {
-  if (!config.present) return "{}";
-  return concat(std::boolalpha, "{.present = true, .indexed = ", config.indexed,
+  return concat(std::boolalpha, "{.present = ", config.present, ", .indexed = ", config.indexed,
                 ", .paged = ", config.paged, ", .table = ", spelling_of(config.table),
                 ", .keys = ", spelling_of(config.keys), ", .values = ", spelling_of(config.values),
                 "}");

@@ -9,16 +9,12 @@
 #include "core/workspace.hpp"
 #include "cuda/device/decode/params.hpp"
 #include "cuda/ops/cache_support.hpp"
-#include "cuda/ops/hopper_config.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/runtime/device.hpp"
 
 namespace foveal::cuda {
 namespace {
 
-constexpr int kOldestSm = 80;
-/// The driver keeps this much of a multiprocessor's shared memory for each block.
-constexpr int kReservedBytes = 1024;
 constexpr int64_t kMaxTokenStrideBytes = int64_t{1} << 30;
 
 struct Layout {
@@ -63,10 +59,7 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
   // More bytes on their way than this make memory no faster, and the last tiles later.
   constexpr int kMultiprocessorBytes = 128 << 10, kMaxStages = 4;
   int resident = wanted_blocks(config);
-  const auto fits = [&] {
-    return resident * (config.shared_bytes() + kReservedBytes) <=
-           static_cast<int>(device.shared_memory_bytes) + kReservedBytes;
-  };
+  const auto fits = [&] { return blocks_that_fit(device, config.shared_bytes()) >= resident; };
   config.stages = 2;
   while (resident > 1 && !fits()) --resident;
   config.stages = clamped(kMultiprocessorBytes / (resident * config.tile_bytes()), 2, kMaxStages);
@@ -104,7 +97,7 @@ Program program_of(const Layout& layout, int sm) {
              entry_point("decode", "DecodeParams", "decode::Decode<kConfig>::run",
                          concat("kDecodeThreads, ", layout.resident_blocks)),
              entry_point("join", "DecodeParams", "decode::join_parts<kConfig>", "kDecodeThreads")),
-      concat("sm_", sm)};
+      concat("sm_", sm), config.shared_bytes()};
 }
 
 class DecodeLauncher final : public Launcher {
@@ -170,8 +163,7 @@ Refusal why_too_large(const AttentionProblem& problem, const DecodeConfig& confi
 }  // namespace
 
 Refusal DecodeKernel::why_not(const AttentionProblem& problem, const DeviceInfo& device) const {
-  if (device.sm < kOldestSm)
-    return refuse("needs sm_", kOldestSm, " or newer, but the device is sm_", device.sm);
+  if (auto reason = why_too_old(device, kTuringSm)) return reason;
   if (auto reason = why_not_tuned(problem)) return reason;
   if (auto reason = why_not_decoding(problem)) return reason;
   if (auto reason = why_unaligned("q", problem.query)) return reason;
@@ -203,9 +195,14 @@ std::unique_ptr<Launcher> DecodeKernel::prepare(const AttentionProblem& problem,
   return std::make_unique<DecodeLauncher>(problem, layout, program_of(layout, device.sm));
 }
 
-std::vector<Program> DecodeKernel::sample_programs() {
+std::vector<Program> DecodeKernel::programs(const AttentionProblem& problem,
+                                            const DeviceInfo& device) const {
+  return {program_of(layout_of(problem, device), device.sm)};
+}
+
+std::vector<Program> DecodeKernel::sample_programs(const DeviceInfo& device) {
   std::vector<Program> programs;
-  const auto add = [&](int sm, int64_t queries, int64_t dim, DType codes, int64_t groups,
+  const auto add = [&](int64_t queries, int64_t dim, DType codes, int64_t groups,
                        bool masked = false) {
     TensorDesc query = dense_floats({DeviceKind::cuda, 0}, {1, 32, queries, dim});
     query.dtype = DType::bfloat16;
@@ -214,15 +211,15 @@ std::vector<Program> DecodeKernel::sample_programs() {
     AttentionProblem problem{query, key, key, query};
     put_in_pages(problem, codes, groups);
     if (masked) problem.extras.mask = {.dtype = DType::boolean};
-    const DeviceInfo device{.sm = sm, .shared_memory_bytes = sm == kHopperSm ? 232448U : 101376U};
-    programs.push_back(program_of(layout_of(problem, device), sm));
+    programs.push_back(program_of(layout_of(problem, device), device.sm));
   };
-  add(kHopperSm, 1, 128, DType::bfloat16, 0);
-  add(kHopperSm, 1, 128, DType::int8, 1);
-  add(kHopperSm, 1, 128, DType::int32, 4);
-  add(kHopperSm, 16, 128, DType::bfloat16, 0, true);
-  add(kHopperSm, 1, 256, DType::float8_e4m3fn, 1);
-  add(86, 4, 128, DType::float8_e4m3fn, 1);
+  add(1, 128, DType::bfloat16, 0);
+  add(4, 128, DType::float8_e4m3fn, 1);
+  if (device.sm != kHopperSm) return programs;
+  add(1, 128, DType::int8, 1);
+  add(1, 128, DType::int32, 4);
+  add(16, 128, DType::bfloat16, 0, true);
+  add(1, 256, DType::float8_e4m3fn, 1);
   return programs;
 }
 

@@ -1,21 +1,22 @@
 #pragma once
 
-#include "core/kernel.hpp"
-#include "cuda/runtime/program.hpp"
+#include "cuda/ops/gpu_kernel.hpp"
 
 namespace foveal::cuda {
 
 /// Splits the keys of a few queries over the whole device.
-class DecodeKernel final : public Kernel {
+class DecodeKernel final : public GpuKernel {
  public:
-  DecodeKernel() : Kernel("mma_decode", DeviceKind::cuda, Precision::exact) {}
+  DecodeKernel() : GpuKernel("mma_decode", Precision::exact) {}
 
   [[nodiscard]] Refusal why_not(const AttentionProblem&, const DeviceInfo&) const override;
   [[nodiscard]] Refusal why_slower(const AttentionProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem&,
                                                   const DeviceInfo&) const override;
+  [[nodiscard]] std::vector<Program> programs(const AttentionProblem&,
+                                              const DeviceInfo&) const override;
 
-  [[nodiscard]] static std::vector<Program> sample_programs();
+  [[nodiscard]] static std::vector<Program> sample_programs(const DeviceInfo& device);
 };
 
 }  // namespace foveal::cuda

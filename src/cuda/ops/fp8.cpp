@@ -207,43 +207,44 @@ void run_fp8(const fp8::ScalePass& pass, int device_index, void* stream) {
   launch<kScales>(NoConfig{}, pass, pass.slots, device_index, stream);
 }
 
-std::vector<Program> fp8_programs() {
+std::vector<Program> fp8_programs(int sm) {
   constexpr MatrixLayout kBrain{true, DType::bfloat16, true}, kFloat{true, DType::float32, true};
   constexpr MatrixLayout kE4m3{true, DType::float8_e4m3fn, true};
   constexpr MatrixLayout kE5m2{true, DType::float8_e5m2, true};
   constexpr MatrixLayout kRagged{true, DType::float16}, kRaggedE4m3{true, DType::float8_e4m3fn};
-  std::vector<Program> programs{program_of(kSums, NoConfig{}, 90),
-                                program_of(kScales, NoConfig{}, 90)};
-  const auto convert = [&](int sm, const ConversionConfig& config) {
+  std::vector<Program> programs{program_of(kSums, NoConfig{}, sm),
+                                program_of(kScales, NoConfig{}, sm)};
+  const auto convert = [&](const ConversionConfig& config) {
     programs.push_back(program_of(kConversion, config, sm));
   };
-  convert(90, {.x = kBrain, .result = kE4m3});
-  convert(90, {.x = kBrain, .result = kE4m3, .transposed = kE4m3, .gelu = true});
-  convert(90, {.x = kBrain,
-               .gelu_input = kBrain,
-               .result = kE5m2,
-               .transposed = kE5m2,
-               .infinity_as_nan = true,
-               .sums = true});
-  convert(90, {.x = kE5m2, .transposed = kE5m2, .keeps_codes = true, .sums = true});
-  convert(90, {.x = kFloat,
-               .bias = kBrain,
-               .addend = kBrain,
-               .result = kBrain,
-               .pre_activation = kBrain,
-               .gelu = true});
-  convert(90, {.x = kRagged, .result = kRaggedE4m3, .transposed = kRaggedE4m3, .sums = true});
-  convert(75, {.x = kE4m3, .result = kE5m2, .pre_activation = kBrain});
-
   const auto normalize = [&](const MatrixLayout& type, i64 columns) {
     const NormConfig forward{
         .x = type, .weight = type, .bias = type, .result = kE4m3, .infinity_as_nan = true};
     const NormConfig backward{.x = type, .weight = type, .result = type, .result_gradient = type};
-    programs.push_back(program_of(kNorm, with_team(forward, columns, kNormBudget), 90));
+    programs.push_back(program_of(kNorm, with_team(forward, columns, kNormBudget), sm));
     programs.push_back(
-        program_of(kNormBackward, with_team(backward, columns, kNormBackwardBudget), 90));
+        program_of(kNormBackward, with_team(backward, columns, kNormBackwardBudget), sm));
   };
+  convert({.x = kE4m3, .result = kE5m2, .pre_activation = kBrain});
   normalize(kBrain, 8192);
+  if (sm != kHopperSm) return programs;
+
+  convert({.x = kBrain, .result = kE4m3});
+  convert({.x = kBrain, .result = kE4m3, .transposed = kE4m3, .gelu = true});
+  convert({.x = kBrain,
+           .gelu_input = kBrain,
+           .result = kE5m2,
+           .transposed = kE5m2,
+           .infinity_as_nan = true,
+           .sums = true});
+  convert({.x = kE5m2, .transposed = kE5m2, .keeps_codes = true, .sums = true});
+  convert({.x = kFloat,
+           .bias = kBrain,
+           .addend = kBrain,
+           .result = kBrain,
+           .pre_activation = kBrain,
+           .gelu = true});
+  convert({.x = kRagged, .result = kRaggedE4m3, .transposed = kRaggedE4m3, .sums = true});
   normalize(kFloat, 512);
   normalize(kRagged, 767);
   return programs;

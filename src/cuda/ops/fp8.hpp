@@ -18,6 +18,6 @@ void run_fp8(const fp8::ScalePass& pass, int device_index, void* stream);
 [[nodiscard]] i64 parts_of(const fp8::NormBackwardPass& pass, int device_index);
 
 /// A sample of the variants.
-[[nodiscard]] std::vector<Program> fp8_programs();
+[[nodiscard]] std::vector<Program> fp8_programs(int sm);
 
 }  // namespace foveal::cuda

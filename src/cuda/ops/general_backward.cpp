@@ -142,6 +142,13 @@ std::unique_ptr<BackwardLauncher> GeneralBackwardKernel::prepare(const BackwardP
   return std::make_unique<GeneralBackwardLauncher>(problem, device);
 }
 
+std::vector<Program> GeneralBackwardKernel::programs(const BackwardProblem& problem,
+                                                     const DeviceInfo& device) const {
+  std::vector programs{GeneralBackwardLauncher::program(problem, device.sm)};
+  if (problem.optional.sinks) programs.push_back(SinkGradient::program(device.sm));
+  return programs;
+}
+
 std::vector<Program> GeneralBackwardKernel::sample_programs(int sm) {
   return {program_of({DType::float8_e4m3fn, DType::bfloat16, DType::float8_e5m2, 1}, sm),
           program_of({DType::float32, DType::float32, DType::float32, 2}, sm),

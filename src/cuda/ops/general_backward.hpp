@@ -1,9 +1,9 @@
 // The last GPU row of the backward table: slow, but it runs what the tuned kernel refuses.
 #pragma once
 
-#include "core/backward_kernel.hpp"
 #include "core/workspace.hpp"
 #include "cuda/device/general/params.hpp"
+#include "cuda/ops/gpu_kernel.hpp"
 #include "cuda/ops/sink_gradient.hpp"
 
 namespace foveal::cuda {
@@ -31,14 +31,16 @@ class GeneralBackwardLauncher final : public BackwardLauncher {
   WorkspaceLayout::Part<RowMass> masses_;
 };
 
-class GeneralBackwardKernel final : public BackwardKernel {
+class GeneralBackwardKernel final : public GpuBackwardKernel {
  public:
-  GeneralBackwardKernel() : BackwardKernel("general_backward", DeviceKind::cuda) {}
+  GeneralBackwardKernel() : GpuBackwardKernel("general_backward") {}
 
   [[nodiscard]] Refusal why_not(const BackwardProblem& problem,
                                 const DeviceInfo& device) const override;
   [[nodiscard]] std::unique_ptr<BackwardLauncher> prepare(const BackwardProblem& problem,
                                                           const DeviceInfo& device) const override;
+  [[nodiscard]] std::vector<Program> programs(const BackwardProblem&,
+                                              const DeviceInfo&) const override;
 
   /// A narrow, a common and the widest one, for this compute capability.
   [[nodiscard]] static std::vector<Program> sample_programs(int sm);

@@ -54,9 +54,14 @@ Refusal GeneralForwardKernel::why_slower(const AttentionProblem& /*problem*/,
 
 std::unique_ptr<Launcher> GeneralForwardKernel::prepare(const AttentionProblem& problem,
                                                         const DeviceInfo& device) const {
+  return std::make_unique<GeneralLauncher>(problem, programs(problem, device).front());
+}
+
+std::vector<Program> GeneralForwardKernel::programs(const AttentionProblem& problem,
+                                                    const DeviceInfo& device) const {
   const GeneralConfig config{problem.query.dtype, general_tiles(problem.output.dim()),
                              needs_cache_loader(problem)};
-  return std::make_unique<GeneralLauncher>(problem, program_of(config, device.sm));
+  return {program_of(config, device.sm)};
 }
 
 std::vector<Program> GeneralForwardKernel::sample_programs(int sm) {

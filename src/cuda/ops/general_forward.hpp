@@ -1,14 +1,13 @@
 // The last GPU row of the kernel table: slow, but it runs what the tuned kernels refuse.
 #pragma once
 
-#include "core/kernel.hpp"
-#include "cuda/runtime/program.hpp"
+#include "cuda/ops/gpu_kernel.hpp"
 
 namespace foveal::cuda {
 
-class GeneralForwardKernel final : public Kernel {
+class GeneralForwardKernel final : public GpuKernel {
  public:
-  GeneralForwardKernel() : Kernel("general_exact", DeviceKind::cuda, Precision::exact) {}
+  GeneralForwardKernel() : GpuKernel("general_exact", Precision::exact) {}
 
   [[nodiscard]] Refusal why_not(const AttentionProblem& problem,
                                 const DeviceInfo& device) const override;
@@ -16,6 +15,8 @@ class GeneralForwardKernel final : public Kernel {
                                    const DeviceInfo& device) const override;
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
                                                   const DeviceInfo& device) const override;
+  [[nodiscard]] std::vector<Program> programs(const AttentionProblem&,
+                                              const DeviceInfo&) const override;
 
   /// Each input type and each width once, for this compute capability.
   [[nodiscard]] static std::vector<Program> sample_programs(int sm);

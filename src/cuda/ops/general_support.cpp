@@ -5,15 +5,13 @@
 
 #include "core/cache_layout.hpp"
 #include "core/features.hpp"
+#include "cuda/ops/launch_support.hpp"
 
 namespace foveal::cuda {
 
 Refusal why_not_general(const AttentionProblem& problem, const DeviceInfo& device) {
-  constexpr int kOldestSm = 75;
   constexpr int kWidestHead = 512;  // Channels are summed in registers.
-  if (device.sm < kOldestSm) {
-    return refuse("needs sm_", kOldestSm, " or newer, but the device is sm_", device.sm);
-  }
+  if (auto reason = why_too_old(device, kTuringSm)) return reason;
   if (const int64_t dim = std::max(problem.query.dim(), problem.output.dim()); dim > kWidestHead) {
     return refuse("the head dim is ", dim, ", above its limit of ", kWidestHead);
   }

@@ -6,7 +6,7 @@
 
 #include "core/features.hpp"
 #include "core/problem.hpp"
-#include "cuda/ops/hopper_config.hpp"
+#include "cuda/ops/tiled_config.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -73,7 +73,7 @@ double preparation_microseconds(const ForwardConfig& config, double keys) {
 double hopper_microseconds(Precision kernel, const AttentionProblem& problem,
                            const DeviceInfo& device) {
   constexpr double kSparseShare = 0.25;  // What a block mask is taken to keep.
-  const ForwardConfig config = config_of(kernel, problem);
+  const ForwardConfig config = config_of(Family::hopper, kernel, problem, device);
   const Mask mask = typical_mask(problem);
   const auto sequences = static_cast<double>(sequence_count(problem));
   const int queries = std::max(1, mask.queries);

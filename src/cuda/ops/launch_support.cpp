@@ -16,6 +16,11 @@ std::string entry_point(std::string_view name, std::string_view params, std::str
                 "(params); }\n");
 }
 
+Refusal why_too_old(const DeviceInfo& device, int oldest_sm) {
+  if (device.sm >= oldest_sm) return std::nullopt;
+  return refuse("needs sm_", oldest_sm, " or newer, but the device is sm_", device.sm);
+}
+
 Refusal why_unaligned(const char* name, const TensorDesc& tensor, int fp8_bytes) {
   if (tensor.empty()) return std::nullopt;
   const auto way_out = [&] {
@@ -36,6 +41,12 @@ Refusal why_unaligned(const char* name, const TensorDesc& tensor, int fp8_bytes)
     }
   }
   return std::nullopt;
+}
+
+bool has_aligned_rows(const TensorDesc& tensor, int bytes) {
+  bool aligned = tensor.dim() > 1 && tensor.strides[3] == 1 && tensor.alignment_bytes >= bytes;
+  for (size_t axis = 0; axis < 3; ++axis) aligned &= stride_bytes(tensor, axis) % bytes == 0;
+  return aligned;
 }
 
 Refusal why_not_head_dims(const AttentionProblem& problem) {

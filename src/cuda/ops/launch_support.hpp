@@ -5,6 +5,7 @@
 
 #include "core/kernel.hpp"
 #include "cuda/device/operands.hpp"
+#include "cuda/runtime/architectures.hpp"
 
 namespace foveal::cuda {
 
@@ -15,8 +16,13 @@ namespace foveal::cuda {
 [[nodiscard]] std::string entry_point(std::string_view name, std::string_view params,
                                       std::string_view function, std::string_view launch_bounds);
 
+[[nodiscard]] Refusal why_too_old(const DeviceInfo& device, int oldest_sm);
+
 /// Why the tensor's rows cannot be moved 16 bytes at a time, or `fp8_bytes` if it is FP8.
 [[nodiscard]] Refusal why_unaligned(const char* name, const TensorDesc& tensor, int fp8_bytes = 8);
+
+/// Whether neighbouring keys lie side by side, in rows that start on a multiple of `bytes`.
+[[nodiscard]] bool has_aligned_rows(const TensorDesc& tensor, int bytes);
 
 /// Of the kernels that use tensor cores.
 inline constexpr int kMaxHeadDim = 256;

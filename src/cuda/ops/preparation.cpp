@@ -34,8 +34,9 @@ Program program_of(const PrepareConfig& config, int sm) {
                  ", .value_dim = ", config.value_dim, ", .with_keys = ", config.with_keys,
                  ", .values = ValueWork(", static_cast<int>(config.values),
                  "), .ragged = ", config.ragged, ", .with_seen = ", config.with_seen,
-                 ", .staged = ", config.staged, ", .cache = ", spelling_of(config.cache), "};\n",
-                 entry("summarize"), entry("encode")),
+                 ", .staged = ", config.staged, ", .cache = ", spelling_of(config.cache),
+                 ", .largest_value_code = ", config.largest_value_code, "};\n", entry("summarize"),
+                 entry("encode")),
           concat("sm_", sm)};
 }
 

@@ -8,8 +8,6 @@
 namespace foveal::cuda {
 namespace {
 
-/// The first with instructions for pairs of bfloat16, and for maxima that keep a NaN.
-constexpr int kOldestPackedSm = 80;
 constexpr int kMaxPackedInt8Dim = 32 * kRunChannels;
 
 enum class Step { int8, conversion, spans, channels, fp8 };
@@ -81,9 +79,8 @@ class Launches {
       : device_index_(device_index), context_(device_index), queue_{stream} {}
 
   /// The view's type if its rows can be moved a run at a time, or else kAnyLayout.
-  [[nodiscard]] DType layout_of(const ElementView& view, const QuantizerTiles& tiles) const {
-    const bool packed = device_info(device_index_).sm >= kOldestPackedSm &&
-                        tiles.dim % kRunChannels == 0 && has_aligned_rows(view, kRunChannels);
+  [[nodiscard]] static DType layout_of(const ElementView& view, const QuantizerTiles& tiles) {
+    const bool packed = tiles.dim % kRunChannels == 0 && has_aligned_rows(view, kRunChannels);
     return packed ? view.dtype : kAnyLayout;
   }
 
@@ -112,28 +109,27 @@ class Launches {
 
 }  // namespace
 
-std::vector<Program> quantizer_programs() {
+std::vector<Program> quantizer_programs(int sm) {
   constexpr DType kHalf = DType::float16, kBrain = DType::bfloat16;
   std::vector<Program> programs;
-  const auto add = [&](int sm, std::initializer_list<Variant> variants) {
+  const auto add = [&](std::initializer_list<Variant> variants) {
     for (const Variant& variant : variants) programs.push_back(program_of(variant, sm));
   };
-  add(90, {{.step = Step::int8, .input = kBrain},
-           {.step = Step::int8, .input = kBrain, .runs = 8},
-           {.step = Step::int8, .input = kBrain, .runs = 32},
-           {.step = Step::int8, .input = kHalf},
-           {.step = Step::int8, .input = kBrain, .triton = true},
-           {.step = Step::int8, .triton = true},
-           {Step::conversion, kBrain, kHalf},
-           {Step::conversion, DType::int8, kBrain},
-           {Step::conversion},
-           {Step::spans, kBrain},
-           {Step::spans},
-           {Step::channels},
-           {Step::fp8, kBrain},
-           {Step::fp8}});
-  add(kOldestPackedSm, {{Step::spans, kHalf}, {Step::fp8, kHalf}});
-  add(75, {{Step::int8}, {Step::spans}});
+  add({{.step = Step::int8, .input = kBrain},
+       {Step::conversion, kBrain, kHalf},
+       {Step::spans, kBrain},
+       {Step::channels},
+       {Step::fp8, kBrain}});
+  if (sm != kHopperSm) return programs;
+  add({{.step = Step::int8, .input = kBrain, .runs = 8},
+       {.step = Step::int8, .input = kBrain, .runs = 32},
+       {.step = Step::int8, .input = kHalf},
+       {.step = Step::int8, .input = kBrain, .triton = true},
+       {.step = Step::int8, .triton = true},
+       {Step::conversion, DType::int8, kBrain},
+       {Step::conversion},
+       {Step::spans},
+       {Step::fp8}});
   return programs;
 }
 
@@ -141,8 +137,8 @@ void run_quantizer(const Int8Pass& pass, int device_index, void* stream) {
   Launches launches(device_index, stream);
   Variant variant{.step = Step::int8, .triton = pass.triton};
   const int dim = pass.tiles.dim;
-  if (dim <= kMaxPackedInt8Dim && launches.layout_of(pass.codes, pass.tiles) != kAnyLayout) {
-    variant.input = launches.layout_of(pass.input, pass.tiles);
+  if (dim <= kMaxPackedInt8Dim && Launches::layout_of(pass.codes, pass.tiles) != kAnyLayout) {
+    variant.input = Launches::layout_of(pass.input, pass.tiles);
   }
   if (variant.input != kAnyLayout) variant.runs = tile_dim_of(dim, dim) / kRunChannels;
   launches.launch(variant, pass.tiles.count, pass);
@@ -150,8 +146,8 @@ void run_quantizer(const Int8Pass& pass, int device_index, void* stream) {
 
 void run_quantizer(const ConversionPass& pass, int device_index, void* stream) {
   Launches launches(device_index, stream);
-  Variant variant{Step::conversion, launches.layout_of(pass.input, pass.tiles),
-                  launches.layout_of(pass.output, pass.tiles)};
+  Variant variant{Step::conversion, Launches::layout_of(pass.input, pass.tiles),
+                  Launches::layout_of(pass.output, pass.tiles)};
   if (variant.input == kAnyLayout || variant.output == kAnyLayout) variant = {Step::conversion};
   launches.launch(variant, pass.tiles.count, pass);
 }
@@ -160,7 +156,7 @@ void run_quantizer(const StatisticsPasses& passes, int device_index, void* strea
   Launches launches(device_index, stream);
   const auto& [channels, fp8] = passes;
   const SpanPass& spans = channels.source;
-  const DType input = launches.layout_of(spans.input, spans.tiles);
+  const DType input = Launches::layout_of(spans.input, spans.tiles);
   launches.launch({Step::spans, input}, spans.tiles.count, spans);
   launches.launch({Step::channels},
                   smaller<i64>(ceil_div<i64>(channels.count, kChannelThreads), 1 << 20), channels);

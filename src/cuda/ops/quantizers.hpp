@@ -8,7 +8,7 @@
 namespace foveal::cuda {
 
 /// Each kernel, for both kinds of layout, and for the oldest GPU that takes each.
-[[nodiscard]] std::vector<Program> quantizer_programs();
+[[nodiscard]] std::vector<Program> quantizer_programs(int sm);
 
 void run_quantizer(const Int8Pass& pass, int device_index, void* stream);
 void run_quantizer(const ConversionPass& pass, int device_index, void* stream);

@@ -15,8 +15,8 @@ class SinkGradient {
   explicit SinkGradient(const BackwardProblem& problem);
 
   /// Earlier launches of the queue may write `rows`. The device's context must be current.
-  void launch(const BackwardProblem& problem, const BackwardBuffers& buffers,
-              const SinkRows& rows, LaunchQueue& queue) const;
+  void launch(const BackwardProblem& problem, const BackwardBuffers& buffers, const SinkRows& rows,
+              LaunchQueue& queue) const;
 
   [[nodiscard]] static Program program(int sm);
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/text.hpp"
+#include "cuda/runtime/architectures.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace foveal::cuda {
@@ -13,6 +14,21 @@ DeviceHandle handle_of(int index) {
   DeviceHandle handle = 0;
   check(driver().cuDeviceGet(&handle, index), "finding a GPU");
   return handle;
+}
+
+/// The GPU, as kernel choice sees it under FOVEAL_GPU_ARCH.
+DeviceInfo posing_as(int sm, DeviceInfo real) {
+  const size_t shared_bytes = described_gpu(sm).shared_memory_bytes;
+  const bool runs = sm == kHopperSm ? real.sm == sm : real.sm >= portable_instructions(sm);
+  if (!runs || real.shared_memory_bytes < shared_bytes) {
+    fail(ErrorCode::unsupported, "FOVEAL_GPU_ARCH is sm_", sm, ", but ", real.name, " (sm_",
+         real.sm,
+         ") lacks its instructions or its shared memory. Unset it, or name an older architecture.");
+  }
+  if (sm != real.sm) real.name += concat(" as sm_", sm);
+  real.sm = sm;
+  real.shared_memory_bytes = shared_bytes;
+  return real;
 }
 
 DeviceInfo query_device(int index) {
@@ -32,7 +48,8 @@ DeviceInfo query_device(int index) {
   info.shared_memory_bytes = attribute(DeviceAttribute::max_shared_memory_per_block_optin);
   info.l2_bytes = attribute(DeviceAttribute::l2_cache_size);
   check(driver().cuDeviceTotalMem_v2(&info.memory_bytes, handle), "reading a GPU's memory size");
-  return info;
+  const auto forced = forced_architecture();
+  return forced ? posing_as(*forced, info) : info;
 }
 
 /// Retained for the life of the process, since loaded kernels live in it.

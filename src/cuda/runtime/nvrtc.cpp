@@ -28,6 +28,19 @@ constexpr ToolkitLibrary kLibrary{.description = "NVRTC, which compiles the GPU 
 
 }  // namespace
 
+int architecture_of(const std::string& target) {
+  return std::stoi(target.substr(target.find('_') + 1));
+}
+
+std::string target_among(std::span<const int> architectures, const std::string& target) {
+  const int wanted = architecture_of(target);
+  int newest = 0;
+  for (const int known : architectures) {
+    if (known <= wanted && known > newest) newest = known;
+  }
+  return newest == wanted || newest == 0 ? target : concat("compute_", newest);
+}
+
 const Nvrtc& Nvrtc::get() {
   static const Nvrtc& instance = *new Nvrtc();
   return instance;
@@ -46,12 +59,20 @@ Nvrtc::Nvrtc() {
   FOVEAL_BIND(nvrtcGetProgramLog);
   FOVEAL_BIND(nvrtcGetCUBINSize);
   FOVEAL_BIND(nvrtcGetCUBIN);
+  FOVEAL_BIND(nvrtcGetPTXSize);
+  FOVEAL_BIND(nvrtcGetPTX);
+  FOVEAL_BIND(nvrtcGetNumSupportedArchs);
+  FOVEAL_BIND(nvrtcGetSupportedArchs);
 #undef FOVEAL_BIND
   api_.nvrtcVersion(&major_, &minor_);
   if (major_ < kOldestToolkit) {
     fail(ErrorCode::backend, path_.string(), " is NVRTC ", version(), ", but ", kOldestToolkit,
          ".0 or newer is needed. Install a newer CUDA build of PyTorch.");
   }
+  int count = 0;
+  api_.nvrtcGetNumSupportedArchs(&count);
+  architectures_.resize(count);
+  api_.nvrtcGetSupportedArchs(architectures_.data());
   // NVRTC opens its builtins by bare name, which fails from a folder that the loader does not
   // search, unless they are open already. If this fails too, compile() reports it.
   std::string ignored;
@@ -61,7 +82,7 @@ Nvrtc::Nvrtc() {
 std::string Nvrtc::version() const { return concat(major_, ".", minor_); }
 
 std::vector<std::string> Nvrtc::options(const std::string& target) const {
-  std::vector<std::string> options{"--std=c++20", "--gpu-architecture=" + target,
+  std::vector<std::string> options{"--std=c++20", "--gpu-architecture=" + usable_target(target),
                                    "--device-as-default-execution-space", "--ptxas-options=-v"};
   // From 12.9 on NVRTC has a cache of its own, whose hits hide the assembler's report.
   if (std::pair(major_, minor_) >= std::pair(12, 9)) options.emplace_back("--no-cache");
@@ -106,7 +127,9 @@ Compiled Nvrtc::compile(const std::string& source, const std::string& target) co
   compiled.log = read(api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog);
   if (compiled.log.ends_with('\0')) compiled.log.pop_back();
   check(result);
-  compiled.cubin = read(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN);
+  compiled.cubin = usable_target(target).starts_with("sm_")
+                       ? read(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN)
+                       : read(api_.nvrtcGetPTXSize, api_.nvrtcGetPTX);
   return compiled;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,11 +23,22 @@ struct NvrtcFunctions {
   int (*nvrtcGetProgramLog)(ProgramHandle program, char* log);
   int (*nvrtcGetCUBINSize)(ProgramHandle program, size_t* bytes);
   int (*nvrtcGetCUBIN)(ProgramHandle program, char* cubin);
+  int (*nvrtcGetPTXSize)(ProgramHandle program, size_t* bytes);
+  int (*nvrtcGetPTX)(ProgramHandle program, char* ptx);
+  int (*nvrtcGetNumSupportedArchs)(int* count);
+  int (*nvrtcGetSupportedArchs)(int* architectures);
 };
 
+/// 90 for "sm_90a" or "compute_90".
+[[nodiscard]] int architecture_of(const std::string& target);
+
+/// The target, or if it is none of the architectures, the PTX of the newest one before it.
+[[nodiscard]] std::string target_among(std::span<const int> architectures,
+                                       const std::string& target);
+
 struct Compiled {
-  std::string cubin;
-  std::string log;  ///< With the assembler's report of registers and spills.
+  std::string cubin;  ///< Or PTX, for a target such as "compute_89".
+  std::string log;    ///< With the assembler's report of registers and spills.
 };
 
 class Nvrtc {
@@ -39,6 +51,10 @@ class Nvrtc {
   /// "13.0"
   [[nodiscard]] std::string version() const;
 
+  [[nodiscard]] std::string usable_target(const std::string& target) const {
+    return target_among(architectures_, target);
+  }
+
   /// The options that compile() passes for a target such as "sm_90a".
   [[nodiscard]] std::vector<std::string> options(const std::string& target) const;
 
@@ -50,6 +66,7 @@ class Nvrtc {
 
   NvrtcFunctions api_{};
   std::filesystem::path path_;
+  std::vector<int> architectures_;
   int major_ = 0;
   int minor_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/text.hpp"
+#include "cuda/runtime/architectures.hpp"
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/embedded_sources.hpp"
@@ -12,6 +13,25 @@
 
 namespace foveal::cuda {
 namespace {
+
+/// What this process's GPUs run for a program. That of another architecture is PTX.
+Program runnable(Program program) {
+  if (const auto forced = forced_architecture(); forced && *forced != kHopperSm)
+    program.target = concat("compute_", portable_instructions(*forced));
+  return program;
+}
+
+std::string cache_key_of(const Program& program) {
+  const Nvrtc& nvrtc = Nvrtc::get();
+  return concat("nvrtc ", nvrtc.version(), " ", join(nvrtc.options(program.target), " "),
+                "\nheaders ", embedded_sources_digest(), "\n", program.source);
+}
+
+/// Only code for Hopper or later waits for the launch before it.
+bool may_overlap(const Program& program) {
+  const std::string target = Nvrtc::get().usable_target(runnable(program).target);
+  return architecture_of(target) >= kHopperSm;
+}
 
 /// A program in this process. Threads wait only for the one that they need.
 class LoadedProgram {
@@ -23,7 +43,7 @@ class LoadedProgram {
     return all.try_emplace(program.target + program.source, program).first->second;
   }
 
-  explicit LoadedProgram(Program program) : program_(std::move(program)) {}
+  explicit LoadedProgram(Program program) : program_(runnable(std::move(program))) {}
 
   bool is_compiled() {
     const std::scoped_lock lock(mutex_);
@@ -60,15 +80,17 @@ class LoadedProgram {
 }  // namespace
 
 std::string cubin_of(const Program& program) {
-  const Nvrtc& nvrtc = Nvrtc::get();
-  const std::string key =
-      concat("nvrtc ", nvrtc.version(), " ", join(nvrtc.options(program.target), " "), "\nheaders ",
-             embedded_sources_digest(), "\n", program.source);
+  const std::string key = cache_key_of(program);
   const DiskCache cache = DiskCache::from_environment();
   if (auto cubin = cache.load(key)) return *cubin;
-  std::string cubin = nvrtc.compile(program.source, program.target).cubin;
+  std::string cubin = Nvrtc::get().compile(program.source, program.target).cubin;
   cache.store(key, cubin);
   return cubin;
+}
+
+bool fill_cache(const Program& program) {
+  static_cast<void>(cubin_of(program));
+  return DiskCache::from_environment().load(cache_key_of(program)).has_value();
 }
 
 void compile_together(const std::vector<Program>& programs) {
@@ -84,7 +106,7 @@ Function::Function(const Program& program, const char* entry, int device_index, 
                    size_t shared_bytes)
     : threads_(threads),
       shared_bytes_(static_cast<unsigned>(shared_bytes)),
-      may_overlap_(device_info(device_index).sm >= 90) {
+      may_overlap_(may_overlap(program)) {
   const ContextScope context(device_index);
   KernelHandle kernel = nullptr;
   check(driver().cuLibraryGetKernel(&kernel, LoadedProgram::of(program).library(), entry),

@@ -11,11 +11,20 @@ namespace foveal::cuda {
 /// One translation unit: a few lines that pick a configuration of the embedded headers.
 struct Program {
   std::string source;
-  std::string target;  ///< "sm_90a"
+  std::string target;    ///< "sm_90a"
+  int shared_bytes = 0;  ///< What its main entry point asks for at each launch.
 };
 
-/// The program's machine code, from the disk cache or else from NVRTC. Needs no GPU.
+inline void append(std::vector<Program>& programs, const std::vector<Program>& more) {
+  programs.insert(programs.end(), more.begin(), more.end());
+}
+
+/// The program's machine code, from the disk cache or else from NVRTC. Needs no GPU. For a GPU that
+/// is newer than that NVRTC it is PTX, which the driver compiles further.
 [[nodiscard]] std::string cubin_of(const Program& program);
+
+/// The same, but it says only whether the code is in the disk cache afterwards.
+[[nodiscard]] bool fill_cache(const Program& program);
 
 /// Compiles side by side those of the programs that this process has not compiled yet.
 void compile_together(const std::vector<Program>& programs);

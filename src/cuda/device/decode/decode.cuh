@@ -89,7 +89,8 @@ class Decode {
     const i64 entries = look_up(key_of(threadIdx.x % 32 % Config.stages));  // All in one wait.
 #pragma unroll 1
     for (int stage = 0; stage < Config.stages; ++stage)
-      request(key_of(stage), stage, Config.cache.paged ? __shfl_sync(kAllLanes, entries, stage) : 0);
+      request(key_of(stage), stage,
+              Config.cache.paged ? __shfl_sync(kAllLanes, entries, stage) : 0);
     const int first_row = warp() % Config.row_warps * Config.warp_rows();
     Rows rows(params_, segment_, key_head_, first_row);
 

@@ -23,7 +23,7 @@ struct SinkParams {
   ElementView sinks;
   const float* lse;
   SinkRows of_rows;
-  float* gradient;               ///< Contiguous [rows, columns].
+  float* gradient;  ///< Contiguous [rows, columns].
   i64 heads;
   i64 rows, columns;  ///< The sequences and the heads, or 1 for an axis that is summed.
 };

@@ -5,6 +5,7 @@
 #include "cuda/device/cache/codes.cuh"
 #include "cuda/device/hopper/panels.cuh"
 #include "cuda/device/hopper/ring.cuh"
+#include "cuda/device/tiled/tile_survey.cuh"
 
 namespace foveal::cuda {
 
@@ -95,12 +96,6 @@ class CacheLoader {
     }
   }
 
-  FOVEAL_DEVICE bool is_seen(const TileOrder& order, int key) const {
-    if constexpr (Config.with_seen)
-      return params_.seen.bits[order.job.record->first_seen + order.index].has(key);
-    return order.index * kTileKeys + key < order.job.band().keys;
-  }
-
   /// Keys that no query sees become zeros, since a weight of 0 would not hide their NaN.
   template <StoredFormat Format, int Dim>
   FOVEAL_DEVICE void dequantize(const StoredTokens& stored, const TileOrder& order, int row,
@@ -128,7 +123,7 @@ class CacheLoader {
       for (int i = 0; i < kAtOnce; ++i) {
         const u32 piece = first + i * kThreads;
         if (piece >= kAll) break;
-        if (!is_seen(order, piece / kPieces)) pieces[i] = {};
+        if (!is_seen<Config>(params_, order.job, order.index, piece / kPieces)) pieces[i] = {};
         FOVEAL_UNROLL
         for (int run = 0; run < kChannels / 8; ++run) {
           store(chunk(piece / kPieces, piece % kPieces * kChannels + 8 * run),

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/device/hopper/feed.cuh"
-#include "cuda/device/hopper/rows.cuh"
+#include "cuda/device/tiled/rows.cuh"
 
 namespace foveal::cuda {
 
@@ -20,14 +20,14 @@ class FixedRoute {
     static constexpr bool kEdge = Edge;
 
     Rows<Config> rows;
-    int tile;
+    int index;
     bool cut = Edge;
 
     /// Rises by one with each tile of a job.
-    FOVEAL_DEVICE int count() const { return tile; }
+    FOVEAL_DEVICE int count() const { return index; }
     FOVEAL_DEVICE bool with_mask() const { return false; }
     FOVEAL_DEVICE Visible in_mask() const { return {KeyBits::kAll, KeyBits::kAll}; }
-    FOVEAL_DEVICE Visible in_band() const { return rows.in_band(tile); }
+    FOVEAL_DEVICE Visible in_band() const { return rows.in_band(index); }
   };
 
   /// One warp comes here.

@@ -6,14 +6,14 @@
 #pragma once
 
 #include "cuda/device/hopper/cache_loader.cuh"
-#include "cuda/device/hopper/dropout.cuh"
 #include "cuda/device/hopper/fixed_route.cuh"
 #include "cuda/device/hopper/fp8_values.cuh"
-#include "cuda/device/hopper/peaks.cuh"
 #include "cuda/device/hopper/score_product.cuh"
 #include "cuda/device/hopper/scouted_route.cuh"
-#include "cuda/device/hopper/terms.cuh"
 #include "cuda/device/hopper/wide_values.cuh"
+#include "cuda/device/tiled/dropout.cuh"
+#include "cuda/device/tiled/peaks.cuh"
+#include "cuda/device/tiled/terms.cuh"
 
 namespace foveal::cuda {
 
@@ -146,7 +146,7 @@ class HopperForward {
         const auto observed = pv.template observe<kEdge>(scores, step.count());
         auto weights = pv.template weigh<kEdge>(observed, [&] { feed.turns.pass_on(); });
         if constexpr (Config.dropout) {
-          pv.drop(weights, [&](auto keep) { for_each_kept(params, step.rows, step.tile, keep); });
+          pv.drop(weights, [&](auto keep) { for_each_kept(params, step.rows, step.index, keep); });
         }
         pv.accumulate(weights, feed.value_stage(), step.count());
         feed.release_values();

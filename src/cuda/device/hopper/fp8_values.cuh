@@ -1,9 +1,9 @@
 // The policy for softmax and P·V in E4M3. docs/gpu-kernels.md gives the reasoning.
 #pragma once
 
-#include "cuda/device/hopper/output.cuh"
 #include "cuda/device/hopper/shelf.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
+#include "cuda/device/tiled/output.cuh"
 #include "cuda/device/weight_codes.cuh"
 
 namespace foveal::cuda {
@@ -34,9 +34,7 @@ class Fp8Values {
     RowLevels<Raw> levels[2];
   };
 
-  struct Weights {
-    u32 words[kTileKeys / 8];
-  };
+  using Weights = CodedWeights<kTileKeys>;
 
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
                                         const Job<Config>& job, int tile, u32 barrier) {
@@ -99,36 +97,17 @@ class Fp8Values {
   FOVEAL_DEVICE Weights weigh(const Observed<Raw>& observed, Midway) const {
     Weights weights;
     FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const Coder<Raw> coder(observed.levels[row]);
-      FOVEAL_UNROLL
-      for (int run = 0; run < kTileKeys / 16; ++run) {
-        const Raw* raw = observed.scores.raw + 8 * run + 2 * row;  // The keys of operand_key().
-        weights.words[2 * run + row] = coder.template pack<Edge>(raw[0], raw[1], raw[4], raw[5]);
-      }
-    }
+    for (int row = 0; row < 2; ++row)
+      weights.template fill<Edge>(row, Coder<Raw>(observed.levels[row]), observed.scores);
     return weights;
   }
 
-  /// for_each(keep) is for_each_kept(). The tallies will miss the dropped weights, which belong in
-  /// the row's sum and bring none of V's mean.
   template <class ForEach>
   FOVEAL_DEVICE void drop(Weights& weights, ForEach for_each) {
-    u32 dropped[2] = {};  // Pairs of float16.
-    for_each([&](int row, int group, u32 kept) {
-      u32& word = weights.words[group / 2 * 2 + row];
-      const u32 lost = word & ~__byte_perm(kept, KeyBits::kAll, group % 2 == 0 ? 0x4420 : 0x2044);
-      word ^= lost;
-      dropped[row] = ptx::add_pair<DType::float16>(
-          dropped[row], ptx::unpack_float8<DType::float8_e4m3fn>(u16(lost >> group % 2 * 16)));
-    });
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const Channels<DType::float16, 2> pair{dropped[row]};
-      const float sum = quad_sum(pair[0] + pair[1]);
+    weights.drop(for_each, [&](int row, float sum) {
       mass_.sums[row] += sum;
       uncentred_sum(row) += sum;
-    }
+    });
   }
 
   FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*count*/) {

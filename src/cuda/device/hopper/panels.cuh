@@ -1,10 +1,10 @@
 // Tiles of a caller's 16-bit tensor in shared memory: [panel][token][64 channels], swizzled.
 #pragma once
 
-#include "cuda/device/hopper/job.cuh"
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/ptx/thread.cuh"
+#include "cuda/device/tiled/job.cuh"
 
 namespace foveal::cuda {
 
@@ -13,16 +13,6 @@ inline constexpr int kPanelBytes = kTileKeys * kPanelRowBytes;
 /// `index`, since no stage is that high. Otherwise the compiler keeps each descriptor of a fixed
 /// operand in registers through the whole loop.
 FOVEAL_DEVICE int unhoisted(int index, u32 stage) { return index + stage / 16; }
-
-struct TokenPlace {
-  int batch, head, token;
-};
-
-template <class Job>
-FOVEAL_DEVICE TokenPlace place_of(const ForwardParams& params, const Job& job, int tile) {
-  const int head = job.key_head();
-  return {head / params.key_heads, head % params.key_heads, job.first_key() + tile * kTileKeys};
-}
 
 /// Fills the map's box from `row` of the tile on. Tokens and channels past the tensor's end arrive
 /// as zeros.

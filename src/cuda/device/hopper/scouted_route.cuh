@@ -18,7 +18,7 @@ class ScoutedRoute {
     const ForwardParams& params;
     const Notice& notice;
     Rows<Config> rows;
-    int tile;
+    int index;
     int attended;
     u32 task;
     bool cut = Edge;
@@ -26,24 +26,11 @@ class ScoutedRoute {
     FOVEAL_DEVICE int count() const { return attended; }
     FOVEAL_DEVICE bool with_mask() const { return (task & Task::kMasked) != 0; }
 
-    FOVEAL_DEVICE Visible in_mask() const {
-      Visible bits{KeyBits::kAll, KeyBits::kAll};
-      if constexpr (Config.mask_rows) {
-        const MaskSummary& summary = params.summary;
-        const int key_tile = u32(rows.job.first_key()) / kTileKeys + tile;
-        FOVEAL_UNROLL
-        for (int row = 0; row < 2; ++row) {
-          bits[row] =
-              summary.bits(rows.job.record->mask_slice, summary.row_of(rows.query(row)), key_tile)
-                  .words[lane_index() % 4];
-        }
-      }
-      return bits;
-    }
+    FOVEAL_DEVICE Visible in_mask() const { return shown_by_mask(params, rows, index); }
 
     /// Without the keys that no query sees.
     FOVEAL_DEVICE Visible in_band() const {
-      const Visible band = rows.in_band(tile);
+      const Visible band = rows.in_band(index);
       const u32 seen = Config.with_seen ? notice.seen.words[lane_index() % 4] : KeyBits::kAll;
       return {band[0] & seen, band[1] & seen};
     }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/device/hopper/params.hpp"
 #include "cuda/device/ptx/thread.cuh"
+#include "cuda/device/tiled/params.hpp"
 
 namespace foveal::cuda {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/device/hopper/config.hpp"
 #include "cuda/device/ptx/sync.cuh"
+#include "cuda/device/tiled/config.hpp"
 
 namespace foveal::cuda {
 

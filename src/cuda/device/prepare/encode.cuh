@@ -4,6 +4,7 @@
 
 #include "cuda/device/prepare/encode_values.cuh"
 #include "cuda/device/prepare/span.cuh"
+#include "cuda/device/ptx/thread.cuh"
 
 namespace foveal::cuda {
 
@@ -11,7 +12,7 @@ namespace foveal::cuda {
 template <PrepareConfig Config>
 FOVEAL_DEVICE float reach_of_scale(float own) {
   // As unsigned integers, magnitudes keep their order and NaN is the largest.
-  u32 reach = __reduce_max_sync(kAllLanes, __float_as_uint(own));
+  u32 reach = ptx::warp_max(__float_as_uint(own));
   if constexpr (Span<Config>::kRuns == 32) {
     __shared__ u32 reaches[2 * kKeyScalesPerTile];
     __syncthreads();
@@ -76,7 +77,7 @@ FOVEAL_DEVICE void write_reach(const Span<Config>& span, const ChannelSummary* s
   float reach = 0;
   for (int channel = threadIdx.x; channel < Config.tile_dim(); channel += 32)
     reach = fmaxf(reach, fmaxf(summaries[channel].high, -summaries[channel].low));
-  reach = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(reach))));
+  reach = __uint_as_float(ptx::warp_max(__float_as_uint(fabsf(reach))));
   HeadReach& head = span.params.reaches[span.head];
   if (threadIdx.x == 0) (span.of_values ? head.values : head.keys) = reach;
 }

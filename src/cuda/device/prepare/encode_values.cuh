@@ -5,11 +5,13 @@
 
 namespace foveal::cuda {
 
+template <PrepareConfig Config>
 FOVEAL_DEVICE Quantum value_quantum(const ChannelSummary& channel) {
-  if (channel.keys == 0) return {0, kE4m3Max};
+  if (channel.keys == 0) return {0, float(Config.largest_value_code)};
   const float mean = channel.share_of_mean;
   const float centred = ptx::max_or_nan(fabsf(channel.high - mean), fabsf(mean - channel.low));
-  return {ptx::max_or_nan(centred, fmaxf(channel.high, -channel.low)), kE4m3Max};
+  return {ptx::max_or_nan(centred, fmaxf(channel.high, -channel.low)),
+          float(Config.largest_value_code)};
 }
 
 /// Run by every block of V; the last of a head to finish writes its channel maps.
@@ -30,7 +32,7 @@ FOVEAL_DEVICE void finish_values(const Span<Config>& span, const ChannelSummary*
   float code_sum = 0;
 #pragma unroll 8
   for (int i = 0; i < span.count; ++i) code_sum += __ldcg(&span.code_sum(i, channel));
-  const float step = value_quantum(summaries[channel]).step;
+  const float step = value_quantum<Config>(summaries[channel]).step;
   const float mean = summaries[channel].share_of_mean;
   const int uncentred = __ldcg(&params.counts[span.head].uncentred_keys);
   const float centred = max(1, summaries[channel].keys - uncentred);
@@ -90,7 +92,7 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
   // In shared memory, since the tokens take most of the registers.
   __shared__ float inverses[Config.tile_dim()];
   if (threadIdx.x < Config.tile_dim())
-    inverses[threadIdx.x] = value_quantum(summaries[threadIdx.x]).inverse;
+    inverses[threadIdx.x] = value_quantum<Config>(summaries[threadIdx.x]).inverse;
   const ChannelSummary* channels = summaries + first_channel;
   float code_sums[Work::kChannels] = {};
 

@@ -23,6 +23,7 @@ struct PrepareConfig {
   bool with_seen;       ///< Whether to leave out the keys that SeenKeys lacks.
   bool staged = false;  ///< Whether the result is the caller's, and so must be written in full.
   CacheConfig cache;
+  int largest_value_code = int(kE4m3Max);
 
   [[nodiscard]] FOVEAL_INLINE constexpr int tile_dim() const {
     return tile_dim_of(key_dim, value_dim);

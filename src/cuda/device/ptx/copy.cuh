@@ -11,10 +11,14 @@ FOVEAL_DEVICE void prefetch(const void* address) {
 }
 
 /// Starts `Size` bytes on their way, of which those after the first `bytes` are zeros and are not
-/// read. `Size` is 4, 8 or 16.
+/// read. `Size` is 4, 8 or 16. Before sm_80 the thread copies them itself, and all or none.
 template <int Size = 16>
 FOVEAL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
-  if constexpr (Size == 16) {
+  if constexpr (kSm < 80) {
+    using Chunk = Vector<u32, Size / 4>;
+    __builtin_assume(__isGlobal(source));
+    store(__cvta_shared_to_generic(destination), bytes == 0 ? Chunk{} : load<Chunk>(source));
+  } else if constexpr (Size == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(bytes)
                  : "memory");
@@ -26,15 +30,19 @@ FOVEAL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
 }
 
 /// Waits for this thread's chunks.
-FOVEAL_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FOVEAL_DEVICE void await_chunks() {
+  if constexpr (kSm >= 80) asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 /// Makes a batch of this thread's chunks since the last one, even if there are none.
-FOVEAL_DEVICE void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+FOVEAL_DEVICE void close_batch() {
+  if constexpr (kSm >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 /// Waits for all of this thread's batches but the latest `Pending`.
 template <int Pending>
 FOVEAL_DEVICE void await_batches() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  if constexpr (kSm >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 /// Four matrices of 8 by 8 16-bit numbers, as fragments. Lane 8m + r names row r of matrix m.

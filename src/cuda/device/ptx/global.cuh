@@ -10,6 +10,13 @@ FOVEAL_DEVICE void add_to(void* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
 }
 
+/// A pair of float16. Subnormals are kept.
+FOVEAL_DEVICE void add_pair_to(void* address, u32 pair) {
+  asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(address), "r"(pair));
+}
+
+// These two need sm_90.
+
 FOVEAL_DEVICE void add_to(Vector<float, 4>* address, const float* values, bool wanted) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
@@ -18,7 +25,7 @@ FOVEAL_DEVICE void add_to(Vector<float, 4>* address, const float* values, bool w
       : "memory");
 }
 
-/// Four pairs of float16. Subnormals are kept.
+/// Four pairs.
 FOVEAL_DEVICE void add_pairs_to(void* address, const u32* pairs, bool wanted) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"

@@ -1,4 +1,5 @@
-// Arithmetic and conversions that CUDA C++ offers only through headers that NVRTC lacks.
+// Arithmetic and conversions that CUDA C++ offers only through headers that NVRTC lacks. A GPU
+// without the instruction gets the same result by other means.
 #pragma once
 
 #include "cuda/device/base.cuh"
@@ -23,13 +24,21 @@ FOVEAL_DEVICE float reciprocal(float x) {
 
 /// Unlike fmaxf, returns NaN if either is NaN.
 FOVEAL_DEVICE float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a != a || b != b ? quiet_nan() : fmaxf(a, b);
+#endif
 }
 
 FOVEAL_DEVICE float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a != a || b != b ? quiet_nan() : fminf(a, b);
+#endif
 }
 
 /// a * b + c clamped to [0, 1], NaN giving 0. Keeps subnormals, which its callers rely on.
@@ -43,11 +52,22 @@ FOVEAL_DEVICE float fma_saturated(float a, float b, float c) {
 template <DType E>
 FOVEAL_DEVICE u32 pack_pair(float first, float second) {
   u32 pair;
+#if __CUDA_ARCH__ >= 800
   if constexpr (E == DType::float16) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   }
+#else
+  if constexpr (E == DType::float16) {
+    asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2;\n"
+        "mov.b32 %0, {low, high}; }"
+        : "=r"(pair)
+        : "f"(first), "f"(second));
+  } else {
+    pair = encode_bfloat16(first) | u32(encode_bfloat16(second)) << 16;
+  }
+#endif
   return pair;
 }
 
@@ -69,20 +89,27 @@ FOVEAL_DEVICE float unpack_pair(u32 pair, int half) {
   }
 }
 
-#define FOVEAL_PAIR_OPERATION(name, instruction)                 \
-  template <DType E>                                             \
-  FOVEAL_DEVICE u32 name(u32 a, u32 b) {                         \
-    if constexpr (E == DType::float16) {                         \
-      asm(instruction ".f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));  \
-    } else {                                                     \
-      asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
-    }                                                            \
-    return a;                                                    \
+/// The last two arguments are the first GPUs that have the instruction.
+#define FOVEAL_PAIR_OPERATION(name, instruction, in_floats, float16_sm, bfloat16_sm) \
+  template <DType E>                                                                 \
+  FOVEAL_DEVICE u32 name(u32 a, u32 b) {                                             \
+    if constexpr (kSm < (E == DType::float16 ? float16_sm : bfloat16_sm)) {          \
+      const auto half = [&](int i) {                                                 \
+        const float x = unpack_pair<E>(a, i), y = unpack_pair<E>(b, i);              \
+        return in_floats;                                                            \
+      };                                                                             \
+      a = pack_pair<E>(half(0), half(1));                                            \
+    } else if constexpr (E == DType::float16) {                                      \
+      asm(instruction ".f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));                      \
+    } else {                                                                         \
+      asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));                     \
+    }                                                                                \
+    return a;                                                                        \
   }
-FOVEAL_PAIR_OPERATION(min_pair, "min.NaN")
-FOVEAL_PAIR_OPERATION(max_pair, "max.NaN")
-FOVEAL_PAIR_OPERATION(add_pair, "add")
-FOVEAL_PAIR_OPERATION(multiply_pair, "mul")
+FOVEAL_PAIR_OPERATION(min_pair, "min.NaN", min_or_nan(x, y), 80, 80)
+FOVEAL_PAIR_OPERATION(max_pair, "max.NaN", max_or_nan(x, y), 80, 80)
+FOVEAL_PAIR_OPERATION(add_pair, "add", x + y, 0, 90)
+FOVEAL_PAIR_OPERATION(multiply_pair, "mul", (x)*y, 0, 90)
 #undef FOVEAL_PAIR_OPERATION
 
 /// Fills each half with its top bit.
@@ -92,22 +119,30 @@ FOVEAL_DEVICE u32 spread_signs(u32 pair) {
 }
 
 /// The first in the low byte. Values beyond the format's largest saturate.
-#define FOVEAL_PACK_FLOAT8(format)                                      \
-  FOVEAL_DEVICE u32 pack_##format(float a, float b, float c, float d) { \
-    u32 codes;                                                          \
-    asm("{ .reg .b16 low, high;\n"                                      \
-        "cvt.rn.satfinite." #format                                     \
-        "x2.f32 low, %2, %1;\n"                                         \
-        "cvt.rn.satfinite." #format                                     \
-        "x2.f32 high, %4, %3;\n"                                        \
-        "mov.b32 %0, {low, high}; }"                                    \
-        : "=r"(codes)                                                   \
-        : "f"(a), "f"(b), "f"(c), "f"(d));                              \
-    return codes;                                                       \
+template <DType Format>
+FOVEAL_DEVICE u32 pack_float8(float a, float b, float c, float d) {
+  u32 codes;
+#define FOVEAL_PACK(pair)                                                  \
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite." pair                      \
+      " low, %2, %1;\n"                                                    \
+      "cvt.rn.satfinite." pair " high, %4, %3; mov.b32 %0, {low, high}; }" \
+      : "=r"(codes)                                                        \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  if constexpr (kSm < 89) {
+    const auto code = [](float x) -> u32 { return encode_float8<Format>(x); };
+    codes = code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+  } else if constexpr (Format == DType::float8_e4m3fn) {
+    FOVEAL_PACK("e4m3x2.f32");
+  } else {
+    FOVEAL_PACK("e5m2x2.f32");
   }
-FOVEAL_PACK_FLOAT8(e4m3)
-FOVEAL_PACK_FLOAT8(e5m2)
-#undef FOVEAL_PACK_FLOAT8
+#undef FOVEAL_PACK
+  return codes;
+}
+
+FOVEAL_DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+  return pack_float8<DType::float8_e4m3fn>(a, b, c, d);
+}
 
 /// A warp's fragment of an 8 by 8 matrix of 16-bit numbers.
 FOVEAL_DEVICE u32 transpose_matrix(u32 pair) {

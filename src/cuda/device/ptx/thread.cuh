@@ -33,5 +33,27 @@ FOVEAL_DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 /// Makes the compiler work out anew what follows from a value, rather than keep it in registers.
 FOVEAL_DEVICE void forget_uses(u32& value) { asm volatile("" : "+r"(value)); }
 
+FOVEAL_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+FOVEAL_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+FOVEAL_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+/// Keeps the compiler from moving any use of these registers across this point.
+template <class T, int Count>
+FOVEAL_DEVICE void pin(T (&registers)[Count]) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < Count; ++i) pin(registers[i]);  // A range loop may fail to be unrolled.
+}
+
+/// Of the whole warp.
+FOVEAL_DEVICE u32 warp_max(u32 x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, x);
+#else
+  FOVEAL_UNROLL
+  for (int lanes = 1; lanes < 32; lanes *= 2) x = max(x, __shfl_xor_sync(kAllLanes, x, lanes));
+  return x;
+#endif
+}
+
 }  // namespace ptx
 }  // namespace foveal::cuda

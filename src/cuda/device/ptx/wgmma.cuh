@@ -4,9 +4,9 @@
 // and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
-#include "cuda/device/base.cuh"
 #include "cuda/device/operands.hpp"
 #include "cuda/device/ptx/sync.cuh"
+#include "cuda/device/ptx/thread.cuh"
 
 namespace foveal::cuda::ptx {
 
@@ -47,17 +47,6 @@ FOVEAL_DEVICE void wgmma_await() {
 FOVEAL_DEVICE void wgmma_finish() {
   wgmma_commit();
   wgmma_await<0>();
-}
-
-FOVEAL_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-FOVEAL_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
-FOVEAL_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-
-/// Keeps the compiler from moving any use of these registers across a begin or a finish.
-template <class T, int Count>
-FOVEAL_DEVICE void pin(T (&registers)[Count]) {
-  FOVEAL_UNROLL
-  for (int i = 0; i < Count; ++i) pin(registers[i]);  // A range loop may fail to be unrolled.
 }
 
 // PTX names every accumulator register, and C++ cannot loop inside an asm statement.
