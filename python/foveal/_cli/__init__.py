@@ -7,14 +7,15 @@ import sys
 from collections.abc import Sequence
 
 import foveal
-from foveal._cli import bench, demo, info
+from foveal._cli import bench, demo, info, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="foveal", description=foveal.__doc__)
     parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"info": info, "bench": bench, "demo": demo}.items():
+    modules = {"info": info, "bench": bench, "demo": demo, "precompile": precompile}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
