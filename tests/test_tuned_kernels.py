@@ -54,6 +54,19 @@ def test_a_late_dominant_key_rescales_what_was_set_aside(kernel, dim, position):
     kernel.check(q, k, v)
 
 
+@pytest.mark.kernels(precision="exact")
+@pytest.mark.parametrize("out_dtype", [torch.float16, torch.float32])
+def test_what_is_set_aside_stays_inside_the_output(kernel, out_dtype):
+    """The sums are beyond float16 until they are divided."""
+    q, k, v = kernel.inputs(70, 12500, batch=1, dim=40, dtype=torch.float16)
+    v += 1000
+    expected, _ = kernel.check(q, k, v, out_dtype=out_dtype)
+    room = torch.full((1, 2, 72, 48), 7, dtype=out_dtype, device="cuda")
+    assert_same(kernel(q, k, v, out=room[:, :, :70, :40]), expected)
+    room[:, :, :70, :40] = 7
+    assert (room == 7).all()
+
+
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
 def test_the_largest_weights_on_the_largest_values_overflow_no_short_sum(kernel, size):
     """All keys after the first tile stand as high as a row's own step, which sweeps 10 octaves."""

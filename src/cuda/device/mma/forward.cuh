@@ -83,6 +83,7 @@ class Forward {
       const Stop<Config> next = walk.after(stop);
       if (next.tasks != 0) qk_.fetch(next);
       accumulate(stop, scores);
+      pv_.move_on(stop, next);
       stop = next;
     }
     write();
@@ -132,7 +133,7 @@ class Forward {
     pv_.accumulate(weights);
   }
 
-  FOVEAL_DEVICE void write() const {
+  FOVEAL_DEVICE void write() {
     FOVEAL_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       const auto results = pv_.finish(strip);

@@ -8,11 +8,6 @@
 namespace foveal::cuda::mma {
 
 template <ForwardConfig Config>
-FOVEAL_DEVICE int consumer_of(int strip) {
-  return Config.strips > 1 ? strip : threadIdx.x / kWarpgroupThreads;
-}
-
-template <ForwardConfig Config>
 using QueryTiles = u8[Config.consumers][kWarpgroupQueries * Config.key_row_bytes()];
 
 template <ForwardConfig Config, DType Type, class Sum, class Keys>

@@ -64,12 +64,12 @@ struct ProductShape {
   int bytes;       ///< Of each row of the left operand. It is rounded up to 32.
   int columns;     ///< Of the result: a multiple of 16.
   int strips = 1;  ///< Of 16 rows, which share the right operand.
-  /// Of the right operand. Unbounded, the assembler starts more than it has registers for.
+  /// Of the right operand. Otherwise the assembler starts more than it has registers for.
   int loads_at_once = 16;
 };
 
 /// Adds to sums(strip, column), a fragment of eight columns, the product of left(strip, byte) and
-/// right(column, byte).
+/// right(column, byte). It asks for each of those once.
 template <ProductShape Shape, class Sums, class Left, class Right>
 FOVEAL_DEVICE void multiply(Sums sums, Left left, Right right) {
   FOVEAL_UNROLL
@@ -80,8 +80,10 @@ FOVEAL_DEVICE void multiply(Sums sums, Left left, Right right) {
     FOVEAL_UNROLL
     for (int column = 0; column < Shape.columns; column += 16) {
       const Matrices rights = right(column, byte);
-      const int loads = byte / 32 * (Shape.columns / 16) + column / 16;
-      if (Shape.columns > 16 && loads % Shape.loads_at_once == 1) ptx::keep_order();
+      if constexpr (Shape.columns > 16) {
+        const int loads = byte / 32 * (Shape.columns / 16) + column / 16;
+        if (loads % Shape.loads_at_once == 1) ptx::keep_order();
+      }
       FOVEAL_UNROLL
       for (int strip = 0; strip < Shape.strips; ++strip) {
         ptx::mma<Shape.type>(sums(strip, column), lefts[strip], rights[0], rights[1]);

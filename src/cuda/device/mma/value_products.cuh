@@ -1,16 +1,16 @@
-// The two policies for softmax and P·V. An object belongs to one thread.
-//
-// The tensor cores sum only one step, 16 channels at a time, and the thread adds that to its totals
-// in FP32. So their truncation cannot build up, and their sums may be float16.
+// The policies for softmax and P·V. An object belongs to one thread.
 #pragma once
 
+#include "cuda/device/mma/bank.cuh"
 #include "cuda/device/mma/loaders.cuh"
 #include "cuda/device/tiled/softmax.cuh"
 #include "cuda/device/weight_codes.cuh"
 
 namespace foveal::cuda::mma {
 
-/// Each strip's fragment of one step and 16 channels.
+/// Each strip's fragment of one step and 16 channels, for a thread that scales it and adds it to
+/// its totals in FP32. So the tensor cores' truncation cannot build up, and their sums may be
+/// float16.
 template <ForwardConfig Config, DType Type, bool InHalves>
 class StepSums {
  public:
@@ -49,11 +49,25 @@ class WideSteps {
   using StepScores = Scores<float, Config.step_keys>;
 
  public:
-  using Shared = typename Loader::Shared;
-  using Weights = WideWeights<Config.step_keys>;
+  struct Shared {
+    typename Loader::Shared values;
+    Select<Config.banks(), typename Bank<Config>::Shared, u8> bank;
+
+    FOVEAL_DEVICE void locate(const ForwardParams& params, ScoutedJob job) {
+      values.locate(params, job);
+    }
+  };
+  /// If it can, a warp weighs the later keys while the earlier ones are multiplied.
+  static constexpr bool kWeighsLate = Config.banks() && !Config.dropout;
+  using Weights = Select<kWeighsLate, const StepScores*, WideWeights<Config.step_keys>>;
 
   FOVEAL_DEVICE WideSteps(const ForwardParams& params, ScoutedJob job, Shared& shared, u8* values)
-      : values_(params, job, values, shared) {}
+      : params_(params), job_(job), shared_(shared), values_(params, job, values, shared.values) {
+    if constexpr (Config.banks()) {
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < Config.strips; ++strip) bank(strip).open();
+    }
+  }
 
   FOVEAL_DEVICE void fetch(Stop<Config> stop) { values_.fetch(stop); }
   FOVEAL_DEVICE void land() { values_.land(); }
@@ -64,7 +78,11 @@ class WideSteps {
   }
 
   FOVEAL_DEVICE Weights weigh(int strip, const StepScores& scores) {
-    return softmax_[strip].weigh(scores, [](float (&)[2]) {});
+    if constexpr (kWeighsLate) {
+      return &scores;
+    } else {
+      return softmax_[strip].weigh(scores, [](float (&)[2]) {});
+    }
   }
 
   template <class ForEach>
@@ -74,25 +92,44 @@ class WideSteps {
 
   FOVEAL_DEVICE void accumulate(const Weights (&weights)[Config.strips]) {
     const auto tile = values_.view();
-    FOVEAL_UNROLL
-    for (int channel = 0; channel < Config.value_dim; channel += 16) {
-      bound_registers(channel);
-      const StepSums<Config, Config.weight_type(), Config.half_sums> sums(
-          weights, [&](int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });
-      Vector<float, 2> gains{1, 1};
-      if constexpr (Config.half_values) {
-        gains = load<Vector<float, 2>>(&values_.factors()[channel / 8]);
-        gains = {gains[0] / kRoom, gains[1] / kRoom};
-      }
+    if constexpr (Config.banks()) {
+      constexpr int kChannels = round_up(Config.value_dim, 16), kBytes = 2 * Config.step_keys;
+      multiply<ProductShape{Config.element(), kBytes, kChannels, Config.strips, kChannels / 16}>(
+          [&](int strip, int channel) { return output_[strip] + channel / 2; },
+          [&](int strip, int byte) { return operand(strip, weights[strip], byte); },
+          [&](int channel, int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });
+    } else {
       FOVEAL_UNROLL
-      for (int i = 0; i < 8 * Config.strips; ++i) {
-        float& total = output_[i / 8][channel / 2 + i % 8];
-        total = fmaf(sums.at(i / 8, i % 8), gains[i % 8 / 4], total);
+      for (int channel = 0; channel < Config.value_dim; channel += 16) {
+        bound_registers(channel);
+        const StepSums<Config, DType::float16, Config.half_sums> sums(
+            weights, [&](int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });
+        const auto factors = load<Vector<float, 2>>(&values_.factors()[channel / 8]);
+        FOVEAL_UNROLL
+        for (int i = 0; i < 8 * Config.strips; ++i) {
+          float& total = output_[i / 8][channel / 2 + i % 8];
+          total = fmaf(sums.at(i / 8, i % 8), factors[i % 8 / 4] / kRoom, total);
+        }
       }
     }
   }
 
-  FOVEAL_DEVICE RowResults<Config> finish(int strip) const {
+  /// Between two steps. It goes by their places, so that a row's sums do not depend on which tiles
+  /// the other rows need.
+  FOVEAL_DEVICE void move_on(Stop<Config> last, Stop<Config> next) {
+    if constexpr (Config.banks()) {
+      constexpr u32 kBankSteps = 4096 / Config.step_keys;
+      if (next.tasks == 0 || last.index / kBankSteps == next.index / kBankSteps) return;
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < Config.strips; ++strip) {
+        bank(strip).withdraw(output_[strip], bases(strip));
+        bank(strip).deposit(output_[strip], bases(strip));
+      }
+    }
+  }
+
+  FOVEAL_DEVICE RowResults<Config> finish(int strip) {
+    if constexpr (Config.banks()) bank(strip).withdraw(output_[strip], bases(strip));
     return softmax_[strip].finish(output_[strip], Config.half_values ? kRoom : 1);
   }
 
@@ -101,11 +138,32 @@ class WideSteps {
   /// Float16's weights are above 1, and the totals of a large V must not overflow for that.
   static constexpr float kRoom = 0x1p15F;
 
+  FOVEAL_DEVICE Matrices operand(int strip, const Weights& weights, int byte) {
+    if constexpr (kWeighsLate) {
+      Matrices pairs;
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = softmax_[strip].weigh_pair(*weights, byte / 4 + 2 * i);
+      return pairs;
+    } else {
+      return matrices_at(weights.words, byte);
+    }
+  }
+
+  FOVEAL_DEVICE Bank<Config> bank(int strip) const {
+    return {params_, shared_.bank, job_, consumer_of<Config>(strip)};
+  }
+  FOVEAL_DEVICE Vector<float, 2> bases(int strip) const {
+    return {softmax_[strip].base(0), softmax_[strip].base(1)};
+  }
+
   // No sum of float16 can overflow, even if all weights and values are as large as they can be.
   static_assert(!Config.half_sums ||
                 1.5 * (Config.step_keys << Softmax<Config>::kMaxExponent << Loader::kTopExponent) <
                     kFloat16Max);
 
+  const ForwardParams& params_;
+  ScoutedJob job_;
+  Shared& shared_;
   Loader values_;
   Softmax<Config> softmax_[Config.strips];
   float output_[Config.strips][kOutputs] = {};
@@ -195,6 +253,8 @@ class Fp8Steps {
       }
     }
   }
+
+  FOVEAL_DEVICE void move_on(Stop<Config>, Stop<Config>) const {}
 
   FOVEAL_DEVICE RowResults<Config> finish(int strip) const {
     RowResults<Config> results = softmax_[strip].finish(output_[strip]);

@@ -6,6 +6,11 @@
 namespace foveal::cuda::mma {
 
 template <ForwardConfig Config>
+FOVEAL_DEVICE int consumer_of(int strip) {
+  return Config.strips > 1 ? strip : threadIdx.x / kWarpgroupThreads;
+}
+
+template <ForwardConfig Config>
 struct Stop {
   static constexpr u32 kTileSteps = kTileKeys / Config.step_keys;
 

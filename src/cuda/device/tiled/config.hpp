@@ -125,6 +125,8 @@ struct ForwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr DType weight_type() const {
     return half_values ? DType::float16 : element();
   }
+  /// Whether the mma family leaves P·V in the accumulators from step to step. See Bank.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool banks() const { return !half_values && !fp8_values; }
   /// Whether a product of Q and K could overflow where its score would not.
   [[nodiscard]] FOVEAL_INLINE constexpr bool needs_room() const {
     return input == DType::bfloat16 && !int8_scores && !half_scores;
@@ -175,7 +177,8 @@ struct ForwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
     if (!on_hopper()) {
       const int job_and_scales = int8_scores || half_scores ? 1536 : 256;
-      return block_queries() * key_row_bytes() + buffer_bytes() + job_and_scales;
+      return block_queries() * key_row_bytes() + buffer_bytes() + job_and_scales +
+             (banks() ? 4 * block_queries() : 0);
     }
     constexpr int kBarriersAndScales = 3072;
     const int masses = fp8_values ? round_up(24 * block_queries(), 1024) : 0;

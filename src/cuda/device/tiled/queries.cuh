@@ -11,16 +11,16 @@ template <ForwardConfig Config>
 class RowFactors {
  public:
   /// From a raw product to a score in units of log2, but for K's factor.
-  FOVEAL_DEVICE Vector<float, 2>& scales(int consumer) { return scales_[quad_of(consumer)]; }
+  FOVEAL_DEVICE Vector<float, 2>& scales(int consumer) {
+    return scales_[quad_in_block<Config>(consumer)];
+  }
   /// Centring K took scale * q · mean from every score of a row. This is found only where it
   /// matters: for a log-sum-exp, a sink or a cap.
-  FOVEAL_DEVICE Vector<float, 2>& shifts(int consumer) { return shifts_[quad_of(consumer)]; }
-
- private:
-  static FOVEAL_DEVICE u32 quad_of(int consumer) {
-    return (thread_index() + (Config.strips > 1 ? consumer * kWarpgroupThreads : 0)) / 4;
+  FOVEAL_DEVICE Vector<float, 2>& shifts(int consumer) {
+    return shifts_[quad_in_block<Config>(consumer)];
   }
 
+ private:
   Vector<float, 2> scales_[Config.consumer_threads() / 4], shifts_[Config.consumer_threads() / 4];
 };
 

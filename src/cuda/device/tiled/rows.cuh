@@ -12,6 +12,12 @@ FOVEAL_DEVICE int row_in_warpgroup(int row) {
   return thread_index() % kWarpgroupThreads / 32 * 16 + lane_index() / 4 + 8 * row;
 }
 
+/// Numbers the quads of all consumers.
+template <ForwardConfig Config>
+FOVEAL_DEVICE u32 quad_in_block(int consumer) {
+  return (thread_index() + (Config.strips > 1 ? consumer * kWarpgroupThreads : 0)) / 4;
+}
+
 template <ForwardConfig Config>
 struct Rows {
   Job<Config> job;

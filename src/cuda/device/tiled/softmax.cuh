@@ -61,14 +61,19 @@ class Softmax {
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; i += 2) {
       if (i == scores.kCount / 2) midway(sums_);
-      const int row = row_of(i);
-      const float base = kLifted ? fmaf(lift_, scores.scale[row], bases_[row]) : bases_[row];
-      const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -base));
-      const float second = ptx::exp2(fmaf(scores.raw[i + 1], scores.scale[row], -base));
-      sums_[row] += first + second;
-      weights.words[i / 2] = ptx::pack_pair<Config.weight_type()>(first, second);
+      weights.words[i / 2] = weigh_pair(scores, i);
     }
     return weights;
+  }
+
+  /// Elements i and i + 1. Each pair is weighed once.
+  FOVEAL_DEVICE u32 weigh_pair(const StepScores& scores, int i) {
+    const int row = row_of(i);
+    const float base = kLifted ? fmaf(lift_, scores.scale[row], bases_[row]) : bases_[row];
+    const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -base));
+    const float second = ptx::exp2(fmaf(scores.raw[i + 1], scores.scale[row], -base));
+    sums_[row] += first + second;
+    return ptx::pack_pair<Config.weight_type()>(first, second);
   }
 
   // For a caller that makes the weights itself.
