@@ -43,6 +43,16 @@ def test_a_forced_architecture_runs_its_own_kernels(sm, kibibytes):
     assert run_python(code, FOVEAL_GPU_ARCH=f"sm_{sm}") == f"{sm} {kibibytes} mma_exact"
 
 
+@pytest.mark.skipif(GPU_SM != 90, reason="the whole suite runs these kernels here")
+@pytest.mark.parametrize("precision", ["exact", "balanced"])
+def test_the_mma_kernels_with_the_instructions_of_newer_gpus(precision):
+    """No stand-in's PTX has overlapping launches, or atomics of 16 bytes."""
+    kernel = Kernel("mma", precision)
+    inputs = kernel.inputs(keys=4500)
+    kernel.check(*inputs, causal="bottom_right")
+    check_gradients(kernel, *inputs, causal="bottom_right")
+
+
 def test_an_unknown_architecture_is_refused():
     code = """
         import torch, foveal

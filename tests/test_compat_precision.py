@@ -27,7 +27,7 @@ def inputs(device):
     """Long enough that the planner quantises."""
     shape = (1, 8192, 12) if device == "cuda" else (1, 512, 1)
     tensors = halves(device, shape, shape, shape, dim=128)
-    by_head = [x.transpose(1, 2) for x in leaves([x.clone() for x in tensors])]
+    by_head = [x.transpose(1, 2) for x in tensors]
     if foveal.explain(*by_head, precision="balanced").precision == "exact":
         pytest.skip("needs a CPU with 8-bit vector instructions")
     return tensors

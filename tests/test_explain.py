@@ -6,7 +6,7 @@ import torch
 import foveal
 from foveal import _core
 from support.accuracy import assert_same
-from support.kernels import PRECISIONS, TABLE, random_inputs
+from support.kernels import PRECISIONS, TABLE, planned_precision, random_inputs
 
 
 def test_every_kernel_is_chosen_or_has_a_reason(device):
@@ -38,7 +38,8 @@ def test_a_long_sequence_gets_the_precision_asked_for(device, precision):
     if device == "cpu" and _core.cpu().isa == "portable":
         pytest.skip("needs a CPU with 8-bit vector instructions")
     x = torch.empty(1, 12, 16896, 128, dtype=torch.bfloat16, device=device)
-    assert foveal.explain(x, x, x, precision=precision).precision == precision
+    found = foveal.explain(x, x, x, precision=precision)
+    assert found.precision == planned_precision(device, precision)
 
 
 def test_fast_runs_an_exact_kernel_on_a_single_query(device):

@@ -74,7 +74,7 @@ def test_a_bias_is_the_only_input_that_needs_a_gradient(kernel):
     q, k, v = inputs(kernel)
     bias = normal(kernel.device, QUERIES, KEYS, dtype=torch.bfloat16).requires_grad_()
     kernel(q, k, v, bias=bias).backward(grad_out := output_gradient(q, v))
-    precision = backward_precision(kernel, q, k, bias=bias)
+    precision = backward_precision(kernel, q, k, v, bias=bias)
     found = {"bias": bias.grad}
     assert_gradients_accurate(found, q, k, v, grad_out, precision=precision, bias=bias)
 
@@ -84,7 +84,7 @@ def test_a_prepared_mask(kernel):
     q, k, v = inputs(kernel)
     mask, grad_out = random_mask(kernel.device, QUERIES, KEYS), output_gradient(q, v)
     found = by_kernel(kernel, q, k, v, grad_out, mask=foveal.prepare_mask(mask))
-    precision = backward_precision(kernel, q, k, mask=mask)
+    precision = backward_precision(kernel, q, k, v, mask=mask)
     assert_gradients_accurate(found.gradients, q, k, v, grad_out, precision=precision, mask=mask)
 
 
@@ -142,7 +142,7 @@ def test_spare_tokens_hold_nan(kernel):
         grad_out, q, k, v, out, lse, **targets, **options, **kernel.backward_forcing
     )[:3]
     assert not any(x[:, :, 944:].any() for x in found)
-    options["precision"] = backward_precision(kernel, q, k, **options)
+    options["precision"] = backward_precision(kernel, q, k, v, **options)
     assert_gradients_accurate(dict(zip("qkv", found, strict=True)), q, k, v, grad_out, **options)
 
 
@@ -152,7 +152,7 @@ def test_a_loss_on_the_log_sum_exp_alone(kernel):
     lse.sum().backward()
     found = {"q": q.grad, "k": k.grad, "v": v.grad}
     roots = 0 * output_gradient(q, v), torch.ones_like(lse)
-    assert_gradients_accurate(found, q, k, v, *roots, precision=backward_precision(kernel, q, k))
+    assert_gradients_accurate(found, q, k, v, *roots, precision=backward_precision(kernel, q, k, v))
 
 
 @exact

@@ -16,7 +16,7 @@ from support.gradients import (
     check_gradients,
     output_gradient,
 )
-from support.kernels import EXACT_OR_CPU_BALANCED, TABLE, random_inputs
+from support.kernels import EXACT_OR_CPU_BALANCED, GPU_SM, TABLE, planned_precision, random_inputs
 from support.layouts import amid_nan, dim_first, fused, misaligned, tokens_first
 from support.refusals import refusal
 
@@ -156,8 +156,10 @@ def test_a_call_that_needs_gradients_takes_no_kernel_that_would_be_rerun(device)
     training = foveal.explain(q.requires_grad_(), k, v, precision="fast")
     if inference.precision == "exact":
         pytest.skip("needs 8-bit kernels that gain on this processor")
-    assert (inference.precision, training.precision) == ("fast", "balanced")
-    assert "backward pass" in training.reasons[inference.kernel]
+    assert inference.precision == planned_precision(device, "fast")
+    assert training.precision == ("exact" if device == "cuda" and GPU_SM < 80 else "balanced")
+    if training.kernel != inference.kernel:
+        assert "backward pass" in training.reasons[inference.kernel]
 
 
 def test_the_score_gradients_of_a_row_sum_to_zero(kernel):

@@ -117,6 +117,10 @@ def test_each_column_reaches_the_program(columns, phrase):
     assert not any(phrase in source for source in sources(86, dim=64, backward=True))
 
 
+def test_a_window_is_also_compiled_for_keys_that_it_covers():
+    assert set(sources(86, dim=64)) < set(sources(86, dim=64, window=True))
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -12,7 +12,7 @@ from support.features import integers, normal, random_mask
 from support.kernels import random_inputs
 from support.memory import reset_peak_memory
 from support.refusals import refusal
-from support.staging import cpu_only, eight_bit, stage
+from support.staging import cpu_only, eight_bit, stage, unstaged
 
 pytestmark = eight_bit
 
@@ -152,6 +152,7 @@ def test_the_new_keys_may_be_quantised(kernel):
     prefix = prefix_of(kernel, *inputs(kernel, keys=OLD_KEYS)[1:])
     q, k, v = inputs(kernel, keys=NEW_KEYS, seed=1)
     _, key, value = stage(kernel, q, k, v, "kv")
+    _, k, v = unstaged(kernel, q, k, v)
     assert_same(attend(kernel, q, prefix, key, value), attend(kernel, q, prefix, k, v))
 
 

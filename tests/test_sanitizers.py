@@ -15,7 +15,7 @@ from foveal.compat.flash_attn import flash_attn_with_kvcache
 from support.caches import cache_of
 from support.features import additive, integers, normal, offsets, random_mask, slopes
 from support.fp8 import E4M3, E5M2, scalar
-from support.kernels import DECODERS, KERNELS, TUNED, random_inputs
+from support.kernels import DECODERS, KERNELS, TUNED, Kernel, random_inputs
 from support.processes import TIMEOUT_SECONDS
 from support.quantizers import everything
 
@@ -100,7 +100,11 @@ def stage(options):
 
 
 def inference_jobs():
-    return [(infer, k, *call) for call in sample_calls() for k in KERNELS if k.device == "cuda"]
+    jobs = [(infer, k, *call) for call in sample_calls() for k in KERNELS if k.device == "cuda"]
+    long_rows = random_inputs(
+        "cuda", 20, 8300, batch=1, heads=1, dim=40
+    )  # Their sums are set aside.
+    return [*jobs, (infer, Kernel(TUNED, "exact"), long_rows, {})]
 
 
 def training_jobs():

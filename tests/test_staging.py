@@ -20,6 +20,7 @@ from support.staging import (
     fast_only,
     relative_error,
     stage,
+    unstaged,
 )
 
 pytestmark = eight_bit
@@ -157,7 +158,7 @@ def test_dequantize_hides_no_nan_or_infinity(kernel, name, poison):
 @pytest.mark.parametrize("names", ["kv", "qkv"])
 def test_the_output_may_replace_the_original_q(kernel, names):
     q, k, v = map(layouts.tokens_first, kernel.inputs())
-    expected, _ = kernel(q, k, v, return_lse=True)
+    expected, _ = kernel(*unstaged(kernel, q, k, v), return_lse=True)
     assert kernel(*stage(kernel, q, k, v, names), out=q, return_lse=True)[0] is q
     assert_same(q, expected)
 
@@ -169,7 +170,7 @@ def test_groups_of_heads_fill_one_output(kernel):
     for first, end in ((0, 1), (1, 3)):
         heads, kv_heads = slice(2 * first, 2 * end), slice(first, end)
         kernel(q[:, heads], k[:, kv_heads], v[:, kv_heads], out=out[:, heads], return_lse=True)
-    assert_same(out, kernel(*inputs, return_lse=True)[0])
+    assert_same(out, kernel(*unstaged(kernel, *inputs), return_lse=True)[0])
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,8 @@ def test_one_item_expands_over_a_batch(kernel):
     _, key, value = stage(kernel, q, k, v, "kv")
     k, v = (x.expand(3, -1, -1, -1) for x in (k, v))
     value = value.expand(3) if kernel.precision == "fast" else v
-    assert_same(kernel(q, key.expand(3), value, return_lse=True), kernel(q, k, v, return_lse=True))
+    expected = kernel(*unstaged(kernel, q, k, v), return_lse=True)
+    assert_same(kernel(q, key.expand(3), value, return_lse=True), expected)
 
 
 @fast_only

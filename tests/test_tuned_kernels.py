@@ -9,7 +9,14 @@ import foveal
 from foveal._yardstick import error_percent, inputs, reference
 from support.accuracy import assert_same
 from support.features import additive, integers, normal, offsets, random_mask, with_unseen
-from support.kernels import GPU_SM, HEAD_DIMS, TUNED, random_inputs
+from support.kernels import (
+    GPU_SM,
+    HEAD_DIMS,
+    SUMS_IN_FLOAT16,
+    TUNED,
+    planned_precision,
+    random_inputs,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.kernels(family=TUNED)]
 
@@ -59,12 +66,27 @@ def test_a_late_dominant_key_rescales_what_was_set_aside(kernel, dim, position):
 def test_what_is_set_aside_stays_inside_the_output(kernel, out_dtype):
     """The sums are beyond float16 until they are divided."""
     q, k, v = kernel.inputs(70, 12500, batch=1, dim=40, dtype=torch.float16)
-    v += 1000
+    v *= 1000
     expected, _ = kernel.check(q, k, v, out_dtype=out_dtype)
     room = torch.full((1, 2, 72, 48), 7, dtype=out_dtype, device="cuda")
     assert_same(kernel(q, k, v, out=room[:, :, :70, :40]), expected)
     room[:, :, :70, :40] = 7
     assert (room == 7).all()
+
+
+@pytest.mark.kernels(precision=("exact", "balanced"))
+@pytest.mark.parametrize("largest", [1e6, 1e13])
+def test_a_huge_value_barely_reaches_the_earlier_rows_of_its_own_step(kernel, largest):
+    q, k, v = kernel.inputs(64, 64, batch=1, heads=1)
+    before = kernel(q, k, v, causal=True, out_dtype=torch.float32)
+    v[0, 0, 20, 0] = largest
+    change = (kernel(q, k, v, causal=True, out_dtype=torch.float32) - before)[0, 0, :20].abs()
+    if kernel.precision == "exact":
+        assert change[:, :8].max() <= (2**-38 * largest if GPU_SM == 75 else 0)
+    else:
+        rounding = 2**-26 * largest + 2**-8 * before.abs().max()
+        assert change[:, :8].max() <= (rounding if SUMS_IN_FLOAT16 else 0)
+    assert change[:, 8:].max() == 0
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
@@ -185,6 +207,5 @@ def test_fp8_inputs_with_narrow_and_wide_heads(kernel, dim):
 @pytest.mark.parametrize(("tokens", "expected"), [(256, "exact"), (16384, "fast")])
 def test_fast_quantises_only_where_that_pays(tokens, expected):
     q = torch.empty(1, 12, tokens, 128, device="cuda", dtype=torch.bfloat16)
-    if expected == "fast" and GPU_SM not in (89, 90, 120, 121):
-        expected = "balanced"
+    expected = planned_precision("cuda", expected)
     assert foveal.explain(q, q, q, precision="fast").kernel == f"{TUNED}_{expected}"

@@ -6,6 +6,7 @@ import math
 import torch
 
 import foveal
+from foveal import _core
 from foveal._yardstick import per_query_head
 from support.accuracy import LSE_ROUNDING
 from support.dropout import kept
@@ -127,12 +128,19 @@ def _adds_to_scores(options):
     return options.get("bias") is not None or (mask is not None and mask.dtype != torch.bool)
 
 
-def backward_precision(kernel, q, k, **options):
+def _has_room_for_int8_scores(kernel, q, v):
+    """In 99 KiB of shared memory, K may be 192 channels wide, or V 128."""
+    cramped = kernel.family == "mma" and _core.gpus()[0].shared_memory_bytes <= 99 << 10
+    return not cramped or q.shape[3] <= 192 or v.shape[3] <= 128
+
+
+def backward_precision(kernel, q, k, v, **options):
     """What the backward pass of this call must run in. `by_kernel` asserts that it does."""
     repeats_int8_scores = (
         kernel.precision != "exact"
         and _backward_name(kernel, q, k, options) != "general_backward"
         and not (kernel.is_tuned and _adds_to_scores(options))
+        and _has_room_for_int8_scores(kernel, q, v)
     )
     return "balanced" if repeats_int8_scores else "exact"
 
@@ -150,7 +158,7 @@ def by_kernel(kernel, q, k, v, grad_out, grad_lse=None, **options):
     explicit |= {"grad_lse": grad_lse, "terms": list(terms), **kernel.backward_forcing}
     explanation = foveal.explain_backward(*arguments, **explicit)
     assert explanation.kernel == _backward_name(kernel, q, k, options), explanation
-    assert explanation.precision == backward_precision(kernel, q, k, **options), explanation
+    assert explanation.precision == backward_precision(kernel, q, k, v, **options), explanation
     if q.dtype.itemsize == 1:
         found = foveal.attention_backward(*arguments, **explicit)
         return Results(out, lse, {name: getattr(found, name) for name in leaves})
@@ -214,7 +222,7 @@ def check_gradients(kernel, q, k, v, grad_out=None, grad_lse=None, **options):
     if grad_out is None:
         grad_out = output_gradient(q, v, options.get("out_dtype"))
     found = by_kernel(kernel, q, k, v, grad_out, grad_lse, **options)
-    precision = backward_precision(kernel, q, k, **options)
+    precision = backward_precision(kernel, q, k, v, **options)
     expected, plain = assert_gradients_accurate(
         found.gradients, q, k, v, grad_out, grad_lse, precision=precision, **options
     )

@@ -46,6 +46,13 @@ def why_no_gpu():
 # As foveal sees it, so FOVEAL_GPU_ARCH turns the whole suite on another architecture's kernels.
 GPU_SM = 90 if why_no_gpu() else _core.gpus()[0].sm
 TUNED = "hopper" if GPU_SM == 90 else "mma"
+SUMS_IN_FLOAT16 = GPU_SM in (75, 86, 89, 120, 121)
+
+
+def planned_precision(device, precision):
+    """Of a long call without gradients."""
+    lacks_fp8 = device == "cuda" and GPU_SM < 120 and GPU_SM not in (89, 90)
+    return "balanced" if precision == "fast" and lacks_fp8 else precision
 
 
 @dataclasses.dataclass(frozen=True)

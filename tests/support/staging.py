@@ -5,6 +5,7 @@ import pytest
 from foveal import quantize
 from support.accuracy import assert_accurate, assert_same
 from support.features import random_mask
+from support.kernels import SUMS_IN_FLOAT16
 
 QUANTISERS = {"q": quantize.query, "k": quantize.key, "v": quantize.value}
 
@@ -23,12 +24,20 @@ def stage(kernel, q, k, v, names="qkv", mask=None):
     return list(operands.values())
 
 
+def unstaged(kernel, q, k, v, names="qkv", mask=None):
+    """The plainest operands that give the bits of a call with the named ones staged."""
+    has_other_codes = kernel.device == "cuda" and SUMS_IN_FLOAT16 and "v" in names
+    return stage(kernel, q, k, v, "v" if has_other_codes else "", mask)
+
+
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def check_same_bits(kernel, q, k, v, names="qkv", key_mask=None, **options):
-    expected_out, expected_lse = kernel(q, k, v, return_lse=True, **options)
+    expected_out, expected_lse = kernel(
+        *unstaged(kernel, q, k, v, names, key_mask), return_lse=True, **options
+    )
     out, lse = kernel(*stage(kernel, q, k, v, names, key_mask), return_lse=True, **options)
     assert_same(out, expected_out)
     assert out.stride() == expected_out.stride()

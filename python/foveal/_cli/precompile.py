@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import hashlib
 import math
 import os
@@ -81,8 +82,11 @@ def _calls(variant: Variant, keys: int) -> Iterator[_core.Call | _core.BackwardC
 
 def _programs_of(place: str, variant: Variant, gpu: _core.DeviceInfo) -> list[_core.Program]:
     lengths = (variant.keys,) if variant.keys else _SHORT_AND_LONG_KEYS
+    # A window that is longer than the keys is none.
+    forms = dict.fromkeys([variant, dataclasses.replace(variant, window=False)])
     try:
-        return [x for keys in lengths for call in _calls(variant, keys) for x in call.programs(gpu)]
+        calls = [call for form in forms for keys in lengths for call in _calls(form, keys)]
+        return [program for call in calls for program in call.programs(gpu)]
     except foveal.FovealError as error:
         raise CommandError(f"{place}: {error}") from None
 
