@@ -31,7 +31,7 @@ class SavedRows {
     return static_cast<float>(-weight * row_term_[row]);
   }
   [[nodiscard]] double weight_of(int row, double score) const {
-    return score == -kInfinity ? 0 : std::exp(score - lse_[row]);
+    return std::isinf(score) && score < 0 ? 0 : std::exp(score - lse_[row]);
   }
 
   /// Rows with no key and no sink, and spare lanes, may hold anything and have no gradient.

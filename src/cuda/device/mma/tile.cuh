@@ -65,7 +65,7 @@ struct ProductShape {
   int columns;     ///< Of the result: a multiple of 16.
   int strips = 1;  ///< Of 16 rows, which share the right operand.
   /// Of the right operand. Otherwise the assembler starts more than it has registers for.
-  int loads_at_once = 16;
+  int loads_at_once = kSm < 80 ? 4 : 16;
 };
 
 /// Adds to sums(strip, column), a fragment of eight columns, the product of left(strip, byte) and
