@@ -75,18 +75,30 @@ def test_what_is_set_aside_stays_inside_the_output(kernel, out_dtype):
 
 
 @pytest.mark.kernels(precision=("exact", "balanced"))
-@pytest.mark.parametrize("largest", [1e6, 1e13])
+@pytest.mark.parametrize("largest", [1e3, 1e6, 1e13])
 def test_a_huge_value_barely_reaches_the_earlier_rows_of_its_own_step(kernel, largest):
     q, k, v = kernel.inputs(64, 64, batch=1, heads=1)
     before = kernel(q, k, v, causal=True, out_dtype=torch.float32)
     v[0, 0, 20, 0] = largest
     change = (kernel(q, k, v, causal=True, out_dtype=torch.float32) - before)[0, 0, :20].abs()
     if kernel.precision == "exact":
-        assert change[:, :8].max() <= (2**-38 * largest if GPU_SM == 75 else 0)
+        assert change[:, :8].max() <= (2**-20 if GPU_SM == 75 else 0)
     else:
         rounding = 2**-26 * largest + 2**-8 * before.abs().max()
         assert change[:, :8].max() <= (rounding if SUMS_IN_FLOAT16 else 0)
     assert change[:, 8:].max() == 0
+
+
+@pytest.mark.kernels(precision="exact")
+@pytest.mark.parametrize("dim", [40, 256])
+def test_values_that_grow_through_the_whole_range_keep_each_causal_row(kernel, dim):
+    q, k, v = kernel.inputs(130, 130, batch=1, heads=1, dim=dim)
+    sizes = torch.logspace(-25, 25, 130, device="cuda")[:, None]
+    v = (v * sizes).to(v.dtype)
+    v[..., 8:16] = 0
+    expected = reference(q, k, v, causal=True)[0]
+    errors = (kernel(q, k, v, causal=True) - expected).norm(dim=3) / expected.norm(dim=3)
+    assert errors.max() < 2**-7
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])

@@ -130,7 +130,7 @@ class Forward {
                  [&](auto keep) { for_each_kept(params_, rows(strip), stop.index, keep); });
       }
     }
-    pv_.accumulate(weights);
+    pv_.accumulate(stop, weights);
   }
 
   FOVEAL_DEVICE void write() {

@@ -23,8 +23,12 @@ class TokenLoader {
  public:
   /// With half sums, the magnitudes of V are below 2^kTopExponent.
   static constexpr int kTopExponent = kOfValues && Config.half_sums ? 3 : kHalfTopExponent;
+  /// A key that is hidden from a row must not set the scale of those that it sees. So in an exact
+  /// call, keys that are far smaller than the step's largest wait for a later *layer* of the step.
+  static constexpr bool kLayered = kOfValues && kHalved && !Config.int8_scores;
   using View = Tile<Config.step_keys, Own::kRowBytes>;
-  /// What undoes the halving: of each key of K, or of each eight channels of V.
+  /// What undoes the halving: of each key of K, or of each eight channels of V. It is negative if
+  /// those have another layer.
   using Factors = Vector<float, !kHalved ? 1 : kOfValues ? Own::kPerToken : Config.step_keys>;
 
   struct Shared {
@@ -47,6 +51,7 @@ class TokenLoader {
 
   /// Keys that no query sees become zeros, since a weight of 0 would not hide their NaN.
   FOVEAL_DEVICE void fetch(Stop<Config> stop) {
+    ceiling_ = infinity();
     if constexpr (!Config.with_seen) {
       const int count = job_.band().keys - stop.index * Config.step_keys;
       fetch_those(stop, [&](int token) { return token < count; });
@@ -69,6 +74,16 @@ class TokenLoader {
       FOVEAL_UNROLL
       for (int i = 0; i < Own::kCount; ++i) put(own, i, numbers(own, i));
     }
+  }
+
+  /// In place of the last one. This has its own barriers.
+  FOVEAL_DEVICE void load_next_layer(Stop<Config> stop) {
+    const float ceiling = ceiling_;
+    fetch(stop);
+    ceiling_ = ceiling;
+    __syncthreads();
+    land();
+    __syncthreads();
   }
 
  private:
@@ -133,24 +148,43 @@ class TokenLoader {
     }
   }
 
-  FOVEAL_DEVICE void halve_by_channels(Own own) const {
-    float reach = 0;
+  FOVEAL_DEVICE void halve_by_channels(Own own) {
+    const auto of_all_keys = [](float x) {
+      FOVEAL_UNROLL
+      for (int lanes = Own::kLanes; lanes < 32; lanes *= 2)
+        x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, lanes));
+      return x;
+    };
+    float reach = 0, reaches[Own::kCount];
     FOVEAL_UNROLL
-    for (int i = 0; i < Own::kCount; ++i) reach = finite_reach(reach, numbers(own, i));
-    FOVEAL_UNROLL
-    for (int lanes = Own::kLanes; lanes < 32; lanes *= 2)
-      reach = fmaxf(reach, __shfl_xor_sync(kAllLanes, reach, lanes));
+    for (int i = 0; i < Own::kCount; ++i) {
+      reaches[i] = finite_reach(0, numbers(own, i));
+      if (!kLayered || reaches[i] < ceiling_) reach = fmaxf(reach, reaches[i]);
+    }
+    reach = of_all_keys(reach);
     const HalfScale scale(reach, kTopExponent);
     if constexpr (kDirect) ptx::pin(reach);  // To read the chunks again takes fewer registers.
+    const float floor = reach * 0x1p-12F;
+    float below = 0;
     FOVEAL_UNROLL
-    for (int i = 0; i < Own::kCount; ++i) put(own, i, in_halves(numbers(own, i), scale.factor));
-    if (own.token(0) == 0) shared_.factors[own.channel() / 8] = scale.inverse;
+    for (int i = 0; i < Own::kCount; ++i) {
+      // Zeros, infinities and NaN may be added more than once.
+      const bool waits = kLayered && reaches[i] > 0 && reaches[i] < floor;
+      const bool is_done = kLayered && reaches[i] >= ceiling_;
+      if (waits) below = 1;
+      put(own, i, in_halves(waits || is_done ? Numbers{} : numbers(own, i), scale.factor));
+    }
+    ceiling_ = floor;
+    const bool has_more = kLayered && of_all_keys(below) > 0;
+    if (own.token(0) == 0)
+      shared_.factors[own.channel() / 8] = has_more ? -scale.inverse : scale.inverse;
   }
 
   const ForwardParams& params_;
   ScoutedJob job_;
   u8* tile_;
   Shared& shared_;
+  float ceiling_;  // Keys that reach it were in an earlier layer.
   StoredChannels<kFormat, kDim, 8> held_[kDirect ? 1 : Own::kCount];
 };
 

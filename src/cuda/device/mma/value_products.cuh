@@ -90,27 +90,17 @@ class WideSteps {
     weights.drop(for_each);
   }
 
-  FOVEAL_DEVICE void accumulate(const Weights (&weights)[Config.strips]) {
-    const auto tile = values_.view();
+  FOVEAL_DEVICE void accumulate(Stop<Config> stop, const Weights (&weights)[Config.strips]) {
     if constexpr (Config.banks()) {
+      const auto tile = values_.view();
       constexpr int kChannels = round_up(Config.value_dim, 16), kBytes = 2 * Config.step_keys;
       multiply<ProductShape{Config.element(), kBytes, kChannels, Config.strips, kChannels / 16}>(
           [&](int strip, int channel) { return output_[strip] + channel / 2; },
           [&](int strip, int byte) { return operand(strip, weights[strip], byte); },
           [&](int channel, int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });
     } else {
-      FOVEAL_UNROLL
-      for (int channel = 0; channel < Config.value_dim; channel += 16) {
-        bound_registers(channel);
-        const StepSums<Config, DType::float16, Config.half_sums> sums(
-            weights, [&](int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });
-        const auto factors = load<Vector<float, 2>>(&values_.factors()[channel / 8]);
-        FOVEAL_UNROLL
-        for (int i = 0; i < 8 * Config.strips; ++i) {
-          float& total = output_[i / 8][channel / 2 + i % 8];
-          total = fmaf(sums.at(i / 8, i % 8), factors[i % 8 / 4] / kRoom, total);
-        }
-      }
+#pragma unroll 1
+      while (add_halved(weights)) values_.load_next_layer(stop);
     }
   }
 
@@ -137,6 +127,26 @@ class WideSteps {
   static constexpr int kOutputs = Config.output_dim() / 2;
   /// Float16's weights are above 1, and the totals of a large V must not overflow for that.
   static constexpr float kRoom = 0x1p15F;
+
+  /// Says whether the step has another layer.
+  FOVEAL_DEVICE bool add_halved(const Weights (&weights)[Config.strips]) {
+    const auto tile = values_.view();
+    bool has_more = false;
+    FOVEAL_UNROLL
+    for (int channel = 0; channel < Config.value_dim; channel += 16) {
+      bound_registers(channel);
+      const StepSums<Config, DType::float16, Config.half_sums> sums(
+          weights, [&](int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });
+      const auto factors = load<Vector<float, 2>>(&values_.factors()[channel / 8]);
+      has_more |= Loader::kLayered && (factors[0] < 0 || factors[1] < 0);
+      FOVEAL_UNROLL
+      for (int i = 0; i < 8 * Config.strips; ++i) {
+        float& total = output_[i / 8][channel / 2 + i % 8];
+        total = fmaf(sums.at(i / 8, i % 8), fabsf(factors[i % 8 / 4]) / kRoom, total);
+      }
+    }
+    return has_more;
+  }
 
   FOVEAL_DEVICE Matrices operand(int strip, const Weights& weights, int byte) {
     if constexpr (kWeighsLate) {
@@ -233,7 +243,7 @@ class Fp8Steps {
     weights.drop(for_each, [&](int row, float sum) { count(strip, row, sum, sum); });
   }
 
-  FOVEAL_DEVICE void accumulate(const Weights (&weights)[Config.strips]) {
+  FOVEAL_DEVICE void accumulate(Stop<Config>, const Weights (&weights)[Config.strips]) {
     const auto tile = values_.view();
     const auto sums_from = [&](int channel) {
       return Sums(weights, [&](int key) { return tile.as_right(channel, key); });
