@@ -45,6 +45,7 @@ std::vector<AttentionProblem> plain_samples() {
   add(DType::bfloat16, 96);
   add(DType::float16, 160);
   add(DType::bfloat16, 192, 128);
+  add(DType::bfloat16, 64, 160);
   add(DType::bfloat16, 256);
   add(DType::float8_e4m3fn, 128);
   add(DType::bfloat16, 128).output.dtype = DType::float32;
@@ -133,7 +134,9 @@ std::vector<AttentionProblem> share_of(const std::vector<AttentionProblem>& samp
   };
   std::vector<AttentionProblem> share;
   for (size_t i = 0; i < samples.size(); ++i) {
-    if (is_plain(samples[i], 128) || is_plain(samples[i], 256) ||
+    const bool has_most_scales =
+        device.sm == kTuringSm && samples[i].value.dim() > samples[i].key.dim();
+    if (has_most_scales || is_plain(samples[i], 128) || is_plain(samples[i], 256) ||
         (i + own) % architectures.size() == 0)
       share.push_back(samples[i]);
   }

@@ -66,7 +66,7 @@ class Forward {
   FOVEAL_DEVICE void attend() {
     Walk<Config> walk(params_, job(), shared_.walk);
     Stop<Config> stop = walk.first();
-    if (stop.tasks != 0) qk_.fetch(stop);
+    qk_.fetch(stop);
     stage_queries();
 #pragma unroll 1
     while (stop.tasks != 0) {
@@ -81,7 +81,7 @@ class Forward {
       pv_.land();
       __syncthreads();  // V is there, and K is spent.
       const Stop<Config> next = walk.after(stop);
-      if (next.tasks != 0) qk_.fetch(next);
+      qk_.fetch(next);
       accumulate(stop, scores);
       pv_.move_on(stop, next);
       stop = next;

@@ -1,6 +1,7 @@
 // A step of K or V, on its way to shared memory. All threads call fetch(), do other work, and call
 // land() before the barrier after which the tile is read. Where no copy can go straight to shared
-// memory, it waits in registers meanwhile.
+// memory, it waits in registers meanwhile. After the last step they call fetch_nothing(), or else
+// the compiler keeps those registers through the whole loop.
 #pragma once
 
 #include "cuda/device/cache/codes.cuh"
@@ -61,6 +62,11 @@ class TokenLoader {
     } else {
       fetch_those(stop, [](int) { return true; });
     }
+  }
+
+  FOVEAL_DEVICE void fetch_nothing() {
+    FOVEAL_UNROLL
+    for (auto& chunk : held_) chunk = {};
   }
 
   FOVEAL_DEVICE void land() {
@@ -209,6 +215,11 @@ class CodeLoader {
         held_[i] = load<Vector<u32, 4>>(first + i * kRowStep * Pitch);
       }
     });
+  }
+
+  FOVEAL_DEVICE void fetch_nothing() {
+    FOVEAL_UNROLL
+    for (auto& chunk : held_) chunk = {};
   }
 
   FOVEAL_DEVICE void land() const {

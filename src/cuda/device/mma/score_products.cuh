@@ -17,7 +17,7 @@ FOVEAL_DEVICE void multiply_queries(Scores<Sum, Config.step_keys> (&products)[Co
   const Tile<kWarpgroupQueries, kRowBytes> tile(queries[consumer_of<Config>(0)]);
   const int row = thread_index() % kWarpgroupThreads / 32 * 16;
   constexpr int kBytes = Config.score_bytes() * Config.key_dim;
-  multiply<ProductShape{Type, kBytes, Config.step_keys, Config.strips}>(
+  multiply<ProductShape{Type, kBytes, Config.step_keys, Config.strips, !Config.int8_scores}>(
       [&](int strip, int key) { return products[strip].raw + key / 2; },
       [&](int strip, int byte) { return tile.later(strip).as_left(row, byte); },
       [&](int key, int byte) { return keys.as_right(key, byte); });
@@ -45,7 +45,10 @@ class WideScores {
         queries_(queries),
         keys_(params, job, keys, shared.keys) {}
 
-  FOVEAL_DEVICE void fetch(Stop<Config> stop) { keys_.fetch(stop); }
+  FOVEAL_DEVICE void fetch(Stop<Config> stop) {
+    if (stop.tasks == 0) return keys_.fetch_nothing();
+    keys_.fetch(stop);
+  }
   FOVEAL_DEVICE void land() { keys_.land(); }
 
   FOVEAL_DEVICE void stage(int consumer, Rows<Config> rows, const QueryChunks<Config>& query) {
@@ -126,6 +129,7 @@ class CodedScores {
       : params_(params), shared_(shared), queries_(queries), keys_(keys) {}
 
   FOVEAL_DEVICE void fetch(Stop<Config> stop) {
+    if (stop.tasks == 0) return keys_.fetch_nothing();
     constexpr int kPitch = smaller(kDim, kPanelRowBytes);
     const u8* codes =
         shared_.codes + i64(stop.tile()) * (kTileKeys * kDim) + stop.first_in_tile() * kPitch;

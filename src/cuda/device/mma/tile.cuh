@@ -64,9 +64,24 @@ struct ProductShape {
   int bytes;       ///< Of each row of the left operand. It is rounded up to 32.
   int columns;     ///< Of the result: a multiple of 16.
   int strips = 1;  ///< Of 16 rows, which share the right operand.
+  /// Whether long sums of large products must lose no more on Turing than elsewhere. Its products
+  /// are half as deep, and so would be truncated twice as often.
+  bool precise = false;
   /// Of the right operand. Otherwise the assembler starts more than it has registers for.
   int loads_at_once = kSm < 80 ? 4 : 16;
 };
+
+template <ProductShape Shape, class Sum>
+FOVEAL_DEVICE void add_product(Sum* sums, const Matrices& left, u32 top, u32 bottom) {
+  if constexpr (Shape.precise && kSm < 80) {
+    Sum product[4] = {};
+    ptx::mma<Shape.type>(product, left, top, bottom);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] += product[i];
+  } else {
+    ptx::mma<Shape.type>(sums, left, top, bottom);
+  }
+}
 
 /// Adds to sums(strip, column), a fragment of eight columns, the product of left(strip, byte) and
 /// right(column, byte). It asks for each of those once.
@@ -86,8 +101,8 @@ FOVEAL_DEVICE void multiply(Sums sums, Left left, Right right) {
       }
       FOVEAL_UNROLL
       for (int strip = 0; strip < Shape.strips; ++strip) {
-        ptx::mma<Shape.type>(sums(strip, column), lefts[strip], rights[0], rights[1]);
-        ptx::mma<Shape.type>(sums(strip, column + 8), lefts[strip], rights[2], rights[3]);
+        add_product<Shape>(sums(strip, column), lefts[strip], rights[0], rights[1]);
+        add_product<Shape>(sums(strip, column + 8), lefts[strip], rights[2], rights[3]);
       }
     }
   }

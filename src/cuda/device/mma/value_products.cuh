@@ -94,7 +94,8 @@ class WideSteps {
     if constexpr (Config.banks()) {
       const auto tile = values_.view();
       constexpr int kChannels = round_up(Config.value_dim, 16), kBytes = 2 * Config.step_keys;
-      multiply<ProductShape{Config.element(), kBytes, kChannels, Config.strips, kChannels / 16}>(
+      multiply<ProductShape{Config.element(), kBytes, kChannels, Config.strips, /*precise=*/false,
+                            kChannels / 16}>(
           [&](int strip, int channel) { return output_[strip] + channel / 2; },
           [&](int strip, int byte) { return operand(strip, weights[strip], byte); },
           [&](int channel, int byte) { return tile.as_right_transposed(byte / 2, 2 * channel); });

@@ -176,9 +176,11 @@ struct ForwardConfig {
   /// The kernel checks this against the structure that it lays out.
   [[nodiscard]] FOVEAL_INLINE constexpr int shared_bytes() const {
     if (!on_hopper()) {
-      const int job_and_scales = int8_scores || half_scores ? 1536 : 256;
-      return block_queries() * key_row_bytes() + buffer_bytes() + job_and_scales +
-             (banks() ? 4 * block_queries() : 0);
+      constexpr int kJob = 256;
+      const int floats = (int8_scores || half_scores ? 2 * block_queries() : 0) +
+                         (half_scores ? step_keys : 0) + (half_values ? tile_dim() / 8 : 0) +
+                         (banks() ? block_queries() : 0);
+      return block_queries() * key_row_bytes() + buffer_bytes() + kJob + 4 * floats;
     }
     constexpr int kBarriersAndScales = 3072;
     const int masses = fp8_values ? round_up(24 * block_queries(), 1024) : 0;
