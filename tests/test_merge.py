@@ -270,8 +270,10 @@ def test_the_explicit_backward_pass_takes_merged_results(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_merged_rows_under_a_huge_mask_give_no_silently_wrong_share(device, dtype):
+@pytest.mark.parametrize("size", [0, 1])
+def test_merged_rows_under_a_huge_mask_give_no_silently_wrong_share(device, dtype, size):
     q, k, v = random_inputs(device, 20, 48, dim=32, dtype=dtype)
+    v *= size
     mask = torch.zeros(20, 1, device=device)
     mask[3] = -1e9
     out, lse = foveal.attention(q, k, v, mask=mask, return_lse=True)
@@ -280,7 +282,7 @@ def test_merged_rows_under_a_huge_mask_give_no_silently_wrong_share(device, dtyp
         half = k[:, :, :24], v[:, :, :24]
         return foveal.attention_backward(gradient, q, *half, out, lse, mask=mask, merged=True)
 
-    gradient = out.clone()
+    gradient = q.clone()
     if device == "cpu":
         with refusal(ValueError, "query 3 of head 0 of batch item 0", "boolean mask"):
             share(gradient)
@@ -289,3 +291,17 @@ def test_merged_rows_under_a_huge_mask_give_no_silently_wrong_share(device, dtyp
     gradient[:, :, 3] = 0
     whole = foveal.attention_backward(gradient, q, k, v, out, lse, mask=mask)
     torch.testing.assert_close(share(gradient).v, whole.v[:, :, :24])
+
+
+def test_parts_of_a_row_under_a_huge_mask_count_alike_and_spare_the_other_rows(device):
+    """Its log-sum-exps have lost the number of their keys."""
+    q, k, v = random_inputs(device, 20, 70, dim=32, dtype=torch.float32)
+    mask = torch.zeros(20, 1, device=device)
+    mask[3] = -1e9
+    first, second, whole = (
+        foveal.attention(q, k[:, :, keys], v[:, :, keys], mask=mask, return_lse=True)
+        for keys in (slice(10), slice(10, 70), slice(70))
+    )
+    expected = whole[0].clone()
+    expected[:, :, 3] = (first[0] + second[0])[:, :, 3] / 2
+    torch.testing.assert_close(foveal.merge(*zip(first, second, strict=True))[0], expected)

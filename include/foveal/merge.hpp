@@ -17,7 +17,8 @@ struct PartialResult {
 
 /// Joins up to 32 results over disjoint keys into the result over all of them. `lse` is contiguous
 /// [batch, heads, queries]; neither it nor the output may overlap a part. On a GPU, the first call
-/// compiles a kernel. `cpu_threads` and `stream` are as for attention.
+/// compiles a kernel. `cpu_threads` and `stream` are as for attention. Shares are only as fine as
+/// the log-sum-exps: in a row masked throughout by a huge finite number, all parts count alike.
 void merge(std::span<const PartialResult> parts, const TensorDesc& output, void* output_data,
            float* lse, int cpu_threads = 0, void* stream = nullptr);
 

@@ -17,7 +17,8 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp that one call over the keys of all parts would give.
 
-    Both are differentiable, once, in the outputs and the lses.
+    Both are differentiable, once, in the outputs and the lses. In a row that is masked throughout
+    by a huge finite number, the lses no longer tell the parts' shares, and they count alike.
 
     Args:
         outputs: For each of up to 32 parts, [batch, heads, queries, dim].

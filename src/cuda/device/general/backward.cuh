@@ -154,13 +154,21 @@ class Backward {
     row.value_scale = row.scores.entry(call_.terms.value_scale, key_head_, 1);
     if (is(SumOf::weights)) {
       if (fabsf(row.lse) < kCoarseLse) row.scores.reach.key_end = 0;
-    } else if (params_.merged && is_unusable_lse(row.lse) && row.term != 0) {
+    } else if (params_.merged && is_unusable_lse(row.lse) && has_gradient(row, query)) {
       row.correction = infinity() * 0;
     } else if (params_.masses && params_.masses[index].sum > 0) {
       row.lse = params_.masses[index].top;
       row.correction = 1 / params_.masses[index].sum;
     }
     return row;
+  }
+
+  FOVEAL_DEVICE bool has_gradient(const Row& row, int query) const {
+    bool found = row.lse_gradient != 0;
+#pragma unroll 1
+    for (int channel = 0; channel < call_.value_dim; ++channel)
+      found |= params_.output_gradient.number(batch_, head_, query, channel) != 0;
+    return found;
   }
 
   static FOVEAL_DEVICE RowMass joined(RowMass a, RowMass b) {
