@@ -50,6 +50,14 @@ struct alignas(smaller<int>(sizeof(T) * Count, 16)) Vector {
   FOVEAL_DEVICE const T& operator[](int index) const { return items[index]; }
 };
 
+/// The shared memory of which the host gives each block `Bytes`.
+template <class Layout, int Bytes>
+FOVEAL_DEVICE Layout& dynamic_shared() {
+  static_assert(sizeof(Layout) <= Bytes);
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
 template <class T>
 FOVEAL_DEVICE T load(const void* address) {
   return *static_cast<const T*>(address);

@@ -37,10 +37,7 @@ class Decode {
         end_key_(min(segment.end_key, segment.sequence.first_key + segment.sequence.mask.keys)) {}
 
   static FOVEAL_DEVICE int warp() { return threadIdx.x / 32; }
-  static FOVEAL_DEVICE u8* shared() {
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    return shared_bytes;
-  }
+  static FOVEAL_DEVICE u8* shared() { return &dynamic_shared<u8, Config.shared_bytes()>(); }
   static FOVEAL_DEVICE typename Rows::Keys keys(int stage, int slice) {
     return typename Rows::Keys(shared() + (stage * kDecodeWarps + slice) * Config.keys().bytes());
   }

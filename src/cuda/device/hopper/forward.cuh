@@ -21,9 +21,7 @@ template <ForwardConfig Config>
 class HopperForward {
  public:
   static FOVEAL_DEVICE void run(const ForwardParams& params) {
-    static_assert(sizeof(Shared) <= Config.shared_bytes());
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared, Config.shared_bytes()>();
     if (threadIdx.x == 0) {
       shared.rings.keys.initialize();
       shared.rings.values.initialize();

@@ -16,9 +16,7 @@ template <BackwardConfig Config>
 class Backward {
  public:
   static FOVEAL_DEVICE void run(const BackwardParams& params) {
-    static_assert(sizeof(Shared) <= Config.shared_bytes());
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared, Config.shared_bytes()>();
     ptx::await_earlier_launches();
     if (threadIdx.x < 32) shared.job.find(params);
     __syncthreads();

@@ -19,9 +19,7 @@ template <ForwardConfig Config>
 class Forward {
  public:
   static FOVEAL_DEVICE void run(const ForwardParams& params) {
-    static_assert(sizeof(Shared) <= Config.shared_bytes());
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = dynamic_shared<Shared, Config.shared_bytes()>();
     ptx::await_earlier_launches();
     if (threadIdx.x < 32 && describe_job<Config>(params, shared.job, blockIdx.x) &&
         threadIdx.x == 0) {
