@@ -149,6 +149,77 @@ def test_backward(kernel, case):
     )
 
 
+def fp8_scales(kernel, reference, dtype, headroom=1.1):
+    """As delayed scaling would choose them."""
+    weight = torch.finfo(dtype).max / headroom / reference.peaks.max().item()
+    product = torch.finfo(E5M2).max / headroom / reference.product_amax
+    return {
+        "weight_scale": scalar(kernel.device, weight),
+        "product_scale": scalar(kernel.device, product),
+    }
+
+
+def rounding(dtype, scale):
+    return lambda x: saturated((x * scale).float(), dtype).double() / scale
+
+
+LONG_CASES = {
+    "many queries": lambda device: (inputs(device, 1100, 140, 96, 1, 2, 1), {}),
+    "many narrow queries": lambda device: (inputs(device, 2200, 140, 64, 1, 1, 1), {}),
+}
+
+
+@every_family
+@pytest.mark.parametrize("case", CASES | LONG_CASES)
+def test_backward_with_every_product_in_fp8(kernel, case):
+    """Only Hopper rounds the weights and dS. The others keep their smaller error."""
+    operands, options = (CASES | LONG_CASES)[case](kernel.device)
+    result = forward(kernel, operands, out_dtype=torch.float32, **options)
+    reference, amax = reference_of(operands, options), scalar(kernel.device, 0)
+    scales = fp8_scales(kernel, reference, operands[0].dtype)
+    options |= scales | {"bias_gradient": "bias" in options, "product_amax": amax}
+    gradients = backward(kernel, operands, result, grad_dtype=torch.float32, **options)
+    rounded = reference.rounded_gradients(
+        *map(rounding, (operands[0].dtype, E5M2), scales.values())
+    )
+    for actual, exact, coarse in zip(gradients.operands, reference.gradients, rounded, strict=True):
+        if kernel.family == "hopper":
+            assert relative_error(actual, exact) < relative_error(coarse, exact) + GRADIENT_ERROR
+            assert relative_error(actual, coarse) < relative_error(coarse, exact) / 2
+        else:
+            assert relative_error(actual, exact) < GRADIENT_ERROR
+    if "bias" in options:
+        assert relative_error(gradients.bias, reference.bias_gradient) < GRADIENT_ERROR
+    assert amax.item() == pytest.approx(reference.product_amax, rel=GRADIENT_ERROR)
+
+
+@pytest.mark.kernels(name="hopper_exact")
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_fp8_sums_of_one_sign_keep_their_size(kernel, dim):
+    """Left in the accumulators, they would stop growing after a few thousand queries."""
+    operands = inputs(kernel.device, 40_000, 128, dim, 1, 1, 1)
+    result = forward(kernel, operands, out_dtype=torch.float32)
+    scales = {"weight_scale": scalar("cuda", 448), "product_scale": scalar("cuda", 1e8)}
+    ones = saturated(torch.ones_like(result.out), E5M2)
+    found = backward(kernel, operands, result, grad_out=ones, grad_dtype=torch.float32, **scales)
+    total = found.operands[2].sum(2) / GRADIENT_DESCALE
+    assert (total / 40_000 - 1).abs().max() < 0.03
+
+
+@every_family
+def test_fp8_sums_with_a_scale_of_zero(kernel):
+    operands, options = inputs(kernel.device, 70, 130, 64), {"scale": 0.0}
+    result = forward(kernel, operands, out_dtype=torch.float32, **options)
+    options |= {
+        "weight_scale": scalar(kernel.device, 130),
+        "product_scale": scalar(kernel.device, 1),
+    }
+    dq, dk, dv = backward(kernel, operands, result, grad_dtype=torch.float32, **options).operands
+    assert not dq.any()
+    assert not dk.any()
+    assert relative_error(dv, reference_of(operands, {"scale": 0.0}).gradients[2]) < GRADIENT_ERROR
+
+
 @every_fp8_kernel
 def test_both_passes_through_fp8_results(kernel):
     """Rounding to E5M2 costs 5.3%. The rest is the coarse output's, and `fast`'s log-sum-exp."""
@@ -209,7 +280,9 @@ def test_unseen_keys_have_no_effect_in_either_pass(kernel):
         operands = [q, *with_unseen(filler, q, k, v, cu_seqlens=options["cu_seqlens"])]
         result = forward(kernel, operands, **options)
         gradients = backward(kernel, operands, result, grad_dtype=torch.float32, **options)
-        results.append([*result, *gradients.operands])
+        scales = {"weight_scale": scalar(q.device, 400), "product_scale": scalar(q.device, 1e6)}
+        coarse = backward(kernel, operands, result, grad_dtype=torch.float32, **scales, **options)
+        results.append([*result, *gradients.operands, *coarse.operands])
     for clean, spoiled in zip(*results, strict=True):
         assert_same_codes(spoiled, clean)
 
@@ -326,4 +399,11 @@ def test_bad_input_is_refused_and_raises_no_amax():
     result = fp8.attention([q, k, v])
     with refusal(InvalidArgumentError, "there is no bias"):
         fp8.attention_backward(q, [q, k, v], *result[:2], grad_amax=amax, bias_gradient=True)
+    one = torch.ones(1)
+    with refusal(InvalidArgumentError, "weight_scale and product_scale"):
+        fp8.attention_backward(q, [q, k, v], *result[:2], grad_amax=amax, weight_scale=one)
+    with refusal(InvalidArgumentError, "weight_scale is for FP8"):
+        fp8.attention_backward(
+            q.half(), [q, k, v], *result[:2], product_amax=amax, weight_scale=one, product_scale=one
+        )
     assert amax == 0

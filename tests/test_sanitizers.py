@@ -131,10 +131,11 @@ def convert_and_normalize(rows, columns):
     fp8.update_scales(history, *torch.ones(2, 2, device="cuda"), E4M3)
 
 
-def train_in_fp8(dim, options):
+def train_in_fp8(dim, options, scales=()):
     operands = inputs(dim=dim, dtype=E4M3)
     kernel = "hopper_fast" if TUNED == "hopper" else "mma_exact"
     out, lse, _ = fp8.attention(operands, precision="fast", kernel=kernel, **options)
+    options = options | dict.fromkeys(scales, scalar("cuda", 1))
     fp8.attention_backward(out, operands, out, lse, product_amax=scalar("cuda", 0), **options)
 
 
@@ -144,6 +145,7 @@ def fp8_jobs():
         *[(convert_and_normalize, *shape) for shape in ((296, 2056), (131, 767))],
         (train_in_fp8, 128, {"cu_seqlens": packed}),
         (train_in_fp8, 48, {"mask": mask}),
+        (train_in_fp8, 128, {"cu_seqlens": packed}, ("weight_scale", "product_scale")),
     ]
 
 

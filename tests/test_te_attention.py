@@ -10,10 +10,11 @@ from foveal.compat import transformer_engine as te
 from support.features import normal, offsets
 from support.fp8 import E4M3, E5M2, saturated, scalar
 from support.fp8_attention import expected, relative_error
+from support.kernels import TUNED
 from support.refusals import refusal
 
 HEADS, SPARE = 2, 5  # Tokens after the last sequence.
-SCALES = {"qkv": 30, "o": 100, "do": 1e10, "dqkv": 3e9}
+SCALES = {"qkv": 30, "o": 100, "do": 1e10, "dp": 1e10, "dqkv": 3e9}
 FORWARD = ("d_scale_qkv", "q_scale_s", "q_scale_o", "amax_s", "amax_o")
 BACKWARD = ("d_scale_qkv", "d_scale_s", "d_scale_o", "d_scale_do", "q_scale_s", "q_scale_dp")
 BACKWARD += ("q_scale_dqkv", "amax_dp", "amax_dqkv")
@@ -105,6 +106,11 @@ class Case:
             )
 
 
+def with_rounded_dp(device, error):
+    """Hopper rounds dP to E5M2 and S to E4M3, as upstream does. The first costs more: 5.3%."""
+    return math.hypot(error, 0.053) if (device, TUNED) == ("cuda", "hopper") else error
+
+
 def joined(tensors):
     return torch.cat([x.flatten() for x in tensors])
 
@@ -153,7 +159,8 @@ def test_both_passes(device, dtype, key_lengths, options):
     actual = case.by_sequence("dqkv", gradients)
     for i in range(3):
         exact = joined(x.gradients[i] for x in references)
-        assert relative_error(joined(x[i] for x in actual), exact) < gradient_error
+        allowed = with_rounded_dp(device, gradient_error) if case.is_fp8 else gradient_error
+        assert relative_error(joined(x[i] for x in actual), exact) < allowed
     for x, like in zip([o, *gradients], [case.d_o, *case.operands], strict=True):
         assert (x.shape, x.dtype, x.is_contiguous()) == (like.shape, like.dtype, True)
         assert not x[-SPARE:].any()
@@ -192,7 +199,7 @@ def test_dropout_follows_rng_state(device, options):
     assert relative_error(case.by_sequence("o", [o])[0][0], reference.out) < 0.05
     d_qkv = case.backward(o, aux)
     (actual,) = case.by_sequence("dqkv", [d_qkv[0] if options else d_qkv])
-    assert max(map(relative_error, actual, reference.gradients)) < 0.07
+    assert max(map(relative_error, actual, reference.gradients)) < with_rounded_dp(device, 0.07)
     assert not torch.equal(case.forward()[0], o)
 
     inference, aux = case.forward(is_training=False)

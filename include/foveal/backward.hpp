@@ -13,6 +13,10 @@ struct OptionalGradients {
   T bias{}, mask{}, sinks{};
   /// Raised: one float32, to the largest magnitude of a scaled score's gradient that is not NaN.
   T score_amax{};
+  /// Given, both or neither, with FP8 inputs and an FP8 output gradient: one float32 each. They let
+  /// a kernel round the weights times the first to the inputs' format, and the scaled scores'
+  /// gradients times the second to the output gradient's, and so take every product in FP8.
+  T weight_scale{}, score_scale{};
 
   bool operator==(const OptionalGradients&) const = default;
 };

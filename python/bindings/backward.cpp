@@ -50,7 +50,9 @@ BackwardCall parse_backward(const Call& forward, const nb::dict& tensors, nb::ha
                       .bias = floats("grad_bias", problem.optional.bias),
                       .mask = floats("grad_mask", problem.optional.mask),
                       .sinks = floats("grad_sinks", problem.optional.sinks),
-                      .score_amax = floats("score_amax", problem.optional.score_amax)};
+                      .score_amax = floats("score_amax", problem.optional.score_amax),
+                      .weight_scale = floats("weight_scale", problem.optional.weight_scale),
+                      .score_scale = floats("score_scale", problem.optional.score_scale)};
 
   const Tensor lse = parse_tensor(kOperation, "lse", tensors["lse"]);
   validate_row_statistic("lse", lse.description, problem.forward.query);

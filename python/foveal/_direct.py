@@ -12,6 +12,8 @@ from foveal._options import OPERANDS, Tensors, Values
 from foveal._quantized import Quantized
 from foveal._tensors import address, current_stream, describe, dtype_name
 
+_BACKWARD_ONLY = ("lse", "score_amax", "weight_scale", "score_scale")
+
 
 def call_of(
     tensors: Tensors, values: Values, staged: Mapping[str, Quantized] | None = None
@@ -136,7 +138,7 @@ def _backward_call_of(tensors: Tensors, values: Values, gradients: Tensors) -> _
     tensors = tensors | {f"grad_{name}": x for name, x in gradients.items()}
     tensors = unpacked(unpacked(tensors, values), values, "grad_")
     tensors["out"] = tensors.pop("output")
-    own = [name for name in tensors if name in ("lse", "score_amax") or name.startswith("grad_")]
+    own = [name for name in tensors if name in _BACKWARD_ONLY or name.startswith("grad_")]
     fields = {name: describe(tensors.pop(name)) for name in own}
     values = values | {"return_lse": True}
     values.pop("gradient_dtype", None)

@@ -138,10 +138,18 @@ void validate(const BackwardProblem& problem) {
   check_term_gradient("grad_bias", optional.bias, "bias", extras.bias);
   check_term_gradient("grad_mask", optional.mask, "mask", extras.mask);
   check_term_gradient("grad_sinks", optional.sinks, "sinks", extras.sinks);
-  if (optional.score_amax) {
-    check_like("score_amax", *optional.score_amax, "a scalar",
-               dense_floats(forward.query.device, {1, 1, 1, 1}));
-    check_dense_floats("score_amax", *optional.score_amax);
+  for (const auto& [name, scalar] : {std::pair{"score_amax", &optional.score_amax},
+                                     std::pair{"weight_scale", &optional.weight_scale},
+                                     std::pair{"score_scale", &optional.score_scale}}) {
+    if (!*scalar) continue;
+    check_like(name, **scalar, "a scalar", dense_floats(forward.query.device, {1, 1, 1, 1}));
+    check_dense_floats(name, **scalar);
+  }
+  if (optional.weight_scale.has_value() != optional.score_scale.has_value())
+    kCheck.reject("only one of weight_scale and score_scale is given. Pass both, or neither.");
+  if (optional.weight_scale &&
+      !(is_float8(forward.query.dtype) && is_float8(problem.output_gradient.dtype))) {
+    kCheck.reject("weight_scale is for FP8 inputs with an FP8 grad_out. Leave it out.");
   }
   if (optional.mask && extras.mask &&
       (extras.mask->dtype == DType::boolean ||
@@ -175,7 +183,9 @@ void validate(const BackwardProblem& problem, const BackwardBuffers& buffers,
         NamedBuffer{"out", &forward.output, buffers.forward.output},
         NamedBuffer{"lse", &lse, buffers.forward.lse},
         NamedBuffer{"grad_out", &problem.output_gradient, buffers.output_gradient},
-        operand_if_any("grad_lse", optional.lse, buffers.optional.lse)}) {
+        operand_if_any("grad_lse", optional.lse, buffers.optional.lse),
+        operand_if_any("weight_scale", optional.weight_scale, buffers.optional.weight_scale),
+        operand_if_any("score_scale", optional.score_scale, buffers.optional.score_scale)}) {
     check_apart(read, written);
   }
   for (const Extra& extra : kExtras) {

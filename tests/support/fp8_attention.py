@@ -1,6 +1,7 @@
 """FP8 attention and its statistics in float64, from the descaled operands."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ class Expected(NamedTuple):
     gradients: tuple
     bias_gradient: torch.Tensor | None
     product_amax: float
+    rounded_gradients: Callable
+    """From round(weights) and round(product gradients) to what FP8 products would give."""
 
 
 def relative_error(actual, expected):
@@ -69,6 +72,14 @@ def expected(
     gains = kept(weights.shape, dropout, dropout_state) / (1 - dropout) if dropout else 1
     out = (weights * gains) @ per_query_head(v, q)
     of_products, *gradients = torch.autograd.grad(out, leaves, grad_out.double())
+
+    def rounded_gradients(round_weights, round_products):
+        kept_weights = round_weights(weights.detach() * (gains != 0)) * gains
+        again = (q @ per_query_head(k, q).mT, kept_weights @ per_query_head(v, q))
+        return torch.autograd.grad(
+            again, (q, k, v), (round_products(of_products), grad_out.double())
+        )
+
     return Expected(
         out.detach(),
         scores.detach().amax(-1),
@@ -76,4 +87,5 @@ def expected(
         tuple(gradients[:3]),
         None if bias is None else gradients[3],
         of_products.abs().max().item(),
+        rounded_gradients,
     )

@@ -151,6 +151,13 @@ def _attention(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator
     )
     theirs = partial(foveal.attention_backward, gradient, *wide, *exact(), causal=shape.causal)
     yield _Case(f"attention_backward {shape.name}", backward, 2.5 * work, "FLOP", "exact", theirs)
+    backward()  # Its amax gives the scale, as in delayed scaling.
+    scales = {
+        "weight_scale": torch.finfo(E4M3).max / amaxes[1],
+        "product_scale": torch.finfo(E5M2).max / amaxes[3],
+    }
+    name = f"attention_backward {shape.name}, all FP8"
+    yield _Case(name, partial(backward, **scales), 2.5 * work, "FLOP", "exact", theirs)
 
 
 def _time(case: _Case, device: str) -> _Result:

@@ -118,6 +118,8 @@ def attention_backward(
     grad_dtype: torch.dtype | None = None,
     grad_scale: Tensor | None = None,
     grad_amax: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    product_scale: Tensor | None = None,
     product_amax: Tensor | None = None,
     bias_gradient: bool = False,
     **options: Unpack[AttentionOptions],
@@ -129,6 +131,8 @@ def attention_backward(
     Args:
         grad_dtype: That of grad_out if None.
         grad_amax: Rises over all operands' gradients.
+        weight_scale: With product_scale, lets the weights and the gradients of the descaled q·k be
+            rounded to FP8 at these scales. Hopper then takes all five products in FP8.
         product_amax: Rises to the largest gradient of a descaled q·k.
         bias_gradient: Asks for that of the bias too, in the bias's type.
     """
@@ -142,18 +146,26 @@ def attention_backward(
         grad_out_descale=grad_out_descale,
         grad_scale=grad_scale,
         grad_amax=grad_amax,
+        weight_scale=weight_scale,
+        product_scale=product_scale,
         product_amax=product_amax,
     )
     grad_dtype = grad_out.dtype if grad_dtype is None else grad_dtype
     check_dtype(operation, "grad_dtype", grad_dtype, FORMATS + WIDE_TYPES)
     if bias_gradient and "bias" not in tensors:
         raise InvalidArgumentError(f"{operation}: there is no bias. Pass the forward call's.")
+    if (weight_scale is None) != (product_scale is None):
+        raise InvalidArgumentError(f"{operation}: pass weight_scale and product_scale, or neither.")
     if out.dtype in FORMATS or out_descale is not None:
         wide = torch.bfloat16 if grad_out.dtype in FORMATS else grad_out.dtype
         out = cast(out, wide, descale=out_descale)
     tensors |= {"grad_out": grad_out, "output": out, "lse": lse}
     if product_amax is not None:
         tensors["score_amax"] = torch.zeros_like(product_amax)
+    scale = operands[0].shape[-1] ** -0.5 if values.get("scale") is None else values["scale"]
+    if weight_scale is not None and product_scale is not None:
+        unit = scale if grad_out_descale is None else scale * grad_out_descale
+        tensors |= {"weight_scale": weight_scale, "score_scale": product_scale * unit}
 
     # The core's gradients are of the stored operands, and proportional to the stored grad_out.
     factor = grad_out_descale
@@ -173,7 +185,6 @@ def attention_backward(
         scaling: dict[str, Any] = {"descale": factor, "scale": grad_scale, "amax": grad_amax}
         gradients = [cast(x, grad_dtype, **scaling) for x in gradients]
     if product_amax is not None:
-        scale = operands[0].shape[-1] ** -0.5 if values.get("scale") is None else values["scale"]
         largest = tensors["score_amax"] * scale
         CONVERT(operation, x=largest, descale=grad_out_descale, amax=product_amax)
     return AttentionGradients(tuple(gradients), grad_bias)

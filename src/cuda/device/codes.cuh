@@ -54,4 +54,18 @@ FOVEAL_DEVICE Vector<u32, 4> transpose_bytes(u32 a, u32 b, u32 c, u32 d) {
           __byte_perm(high_ab, high_cd, 0x5410), __byte_perm(high_ab, high_cd, 0x7632)};
 }
 
+/// Eight channels of four tokens, into a swizzled tile whose rows are channels.
+template <int RowBytes, DType Type>
+FOVEAL_DEVICE void store_transposed(u8* tile, int first_channel, int first_token,
+                                    const Float8s<Type, 8>* tokens) {
+  FOVEAL_UNROLL
+  for (int word = 0; word < 2; ++word) {
+    const auto channels = transpose_bytes(tokens[0].words[word], tokens[1].words[word],
+                                          tokens[2].words[word], tokens[3].words[word]);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i)
+      store(tile + swizzled<RowBytes>(first_channel + 4 * word + i, first_token), channels[i]);
+  }
+}
+
 }  // namespace foveal::cuda

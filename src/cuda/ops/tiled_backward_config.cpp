@@ -19,7 +19,8 @@ BackwardConfig with_stages(BackwardConfig config, const DeviceInfo& device) {
     while (stages > 1 && !fits()) --stages;
   };
   if (config.call.on_hopper()) {
-    // A deeper ring of Q and dO matters more than one of Q's codes.
+    // A deeper ring of Q and dO matters more than one of Q's codes, unless both are FP8.
+    if (config.fp8_sums) config.code_stages = 2;
     deepen(config.stages, 4);
     if (config.with_codes()) deepen(config.code_stages, config.stages);
   } else {
@@ -63,6 +64,7 @@ BackwardConfig backward_config_of(Family family, const BackwardProblem& problem,
                       .score_amax = problem.optional.score_amax.has_value(),
                       .deterministic = problem.deterministic,
                       .short_sums = takes_short_sums(call, problem.forward),
+                      .fp8_sums = call.on_hopper() && problem.optional.weight_scale,
                       .sums_values = lasting <= kMaxLastingRegisters},
                      device);
 }
@@ -92,10 +94,10 @@ Program program_of(const BackwardConfig& config, int sm) {
       ", .gradient = ", spelling_of(config.gradient), ", .packed = ", config.packed,
       ", .bias_gradient = ", config.bias_gradient, ", .mask_gradient = ", config.mask_gradient,
       ", .score_amax = ", config.score_amax, ", .deterministic = ", config.deterministic,
-      ", .short_sums = ", config.short_sums, ", .sums_keys = ", config.sums_keys,
-      ", .sums_values = ", config.sums_values, ", .stages = ", config.stages,
-      ", .code_stages = ", config.code_stages, ", .values_on_chip = ", config.values_on_chip,
-      ", .one_buffer = ", config.one_buffer, "};\n",
+      ", .short_sums = ", config.short_sums, ", .fp8_sums = ", config.fp8_sums,
+      ", .sums_keys = ", config.sums_keys, ", .sums_values = ", config.sums_values,
+      ", .stages = ", config.stages, ", .code_stages = ", config.code_stages,
+      ", .values_on_chip = ", config.values_on_chip, ", .one_buffer = ", config.one_buffer, "};\n",
       entry_point(
           "backward", "BackwardParams",
           config.call.on_hopper() ? "HopperBackward<kConfig>::run" : "mma::Backward<kConfig>::run",

@@ -17,9 +17,10 @@ Function loop_of(const BackwardConfig& config, const DeviceInfo& device) {
                   config.threads(), config.shared_bytes());
 }
 
-InputScales input_scales_of(const AttentionProblem& call, const AttentionBuffers& buffers) {
-  const ScoreTerms terms = score_terms_of(call, buffers.extras);
-  return {terms.query_scale, terms.key_scale, terms.value_scale};
+InputScales input_scales_of(const AttentionProblem& call, const BackwardBuffers& buffers) {
+  const ScoreTerms terms = score_terms_of(call, buffers.forward.extras);
+  return {terms.query_scale, terms.key_scale, terms.value_scale, buffers.optional.weight_scale,
+          buffers.optional.score_scale};
 }
 
 bool is_triangular(const AttentionProblem& call) { return call.causal && !call.window_left; }
@@ -54,11 +55,12 @@ TiledBackwardLauncher::TiledBackwardLauncher(const BackwardProblem& problem,
   if (const auto preparation = preparation_of(config_))
     preparation_.emplace(problem.forward, *preparation, bounds_, layout_);
   if (config_.with_codes()) query_codes_ = layout_.reserve_for<u8>(slots_ * config_.code_bytes());
-  if (config_.call.fp8_scores) wide_queries_ = layout_.reserve_for<u8>(slots_ * kWideSlotBytes);
+  if (config_.call.fp8_scores)
+    copied_queries_ = layout_.reserve_for<u8>(slots_ * config_.copy_bytes());
   if (config_.short_sums)
     sum_factors_ = layout_.reserve_for<float>(slots_ * config_.tile_queries());
   if (config_.copies_gradient())
-    rounded_gradients_ = layout_.reserve_for<u8>(slots_ * kWideSlotBytes);
+    copied_gradients_ = layout_.reserve_for<u8>(slots_ * config_.copy_bytes());
   if (problem.deterministic)
     turns_ = layout_.reserve_for<u32>(slots_ * (kBackwardConsumerThreads / 32) + 1);
   if (problem.optional.sinks) {
@@ -123,7 +125,7 @@ void TiledBackwardLauncher::sum_over_keys(const BackwardBuffers& buffers, const 
       .score_amax = buffers.optional.score_amax,
       .key = at_address(view_of(call.key), given.key),
       .value = at_address(view_of(call.value), given.value),
-      .input_scales = input_scales_of(call, given),
+      .input_scales = input_scales_of(call, buffers),
       .coarse = fallback_ ? coarse_.in(buffers.workspace) : nullptr,
       .query = at_address(view_of(call.query), given.query),
       .output_gradient = at_address(view_of(problem_.output_gradient), buffers.output_gradient)};
@@ -154,9 +156,9 @@ void TiledBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) co
   const SlotParams params{
       .table = findings.table,
       .slots = {row_terms_.in(buffers.workspace), query_codes_.in(buffers.workspace),
-                rounded_gradients_.in(buffers.workspace), query_sums_.in(buffers.workspace),
+                copied_gradients_.in(buffers.workspace), query_sums_.in(buffers.workspace),
                 sum_factors_.in(buffers.workspace), turns_.in(buffers.workspace), slots_,
-                wide_queries_.in(buffers.workspace)},
+                copied_queries_.in(buffers.workspace)},
       .query = at_address(view_of(call.query), buffers.forward.query),
       .output = at_address(view_of(call.output), buffers.forward.output),
       .output_gradient = at_address(view_of(problem_.output_gradient), buffers.output_gradient),
@@ -171,7 +173,7 @@ void TiledBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) co
       .coarse = coarse,
       .queries = static_cast<int>(call.query.tokens()),
       .scale = ScoreScale::of(static_cast<float>(scale_of(call))),
-      .input_scales = input_scales_of(call, buffers.forward)};
+      .input_scales = input_scales_of(call, buffers)};
   start_.launch(static_cast<unsigned>(slots_), params, queue);
   if (bounds_.most[kTiles] > 0)
     sum_over_keys(buffers, findings, quantized.keys, params.slots, queue);

@@ -36,7 +36,7 @@ class TiledBackwardLauncher final : public BackwardLauncher {
   std::optional<Preparation> preparation_;
   std::optional<SinkGradient> sink_gradient_;
   WorkspaceLayout::Part<float> row_terms_, plain_row_terms_, sum_factors_;
-  WorkspaceLayout::Part<u8> query_sums_, query_codes_, rounded_gradients_, wide_queries_;
+  WorkspaceLayout::Part<u8> query_sums_, query_codes_, copied_gradients_, copied_queries_;
   WorkspaceLayout::Part<u32> turns_, coarse_;
   /// For calls with a row whose log-sum-exp is too coarse to give its weights.
   std::optional<GeneralBackwardLauncher> fallback_;

@@ -184,6 +184,10 @@ std::vector<BackwardProblem> backward_samples(const DeviceInfo& device) {
   std::vector<BackwardProblem> all;
   const auto add = [&](const AttentionProblem& call, const char* family) {
     all.push_back(backward_of(forced(call, family, Precision::exact)));
+    if (is_float8(call.query.dtype)) {
+      auto& optional = all.emplace_back(BackwardProblem(all.back())).optional;
+      optional.weight_scale = optional.score_scale = optional.score_amax;
+    }
     if (has_added_term(call) || call.query.dtype != DType::bfloat16) return;
     if (call.with_lse) all.emplace_back(BackwardProblem(all.back())).deterministic = true;
     AttentionProblem balanced = forced(call, family, Precision::balanced);

@@ -156,6 +156,8 @@ class AttentionCall:
             grad_out_descale=scalars.d_scale_do,
             grad_scale=scalars.q_scale_dqkv,
             grad_amax=scalars.amax_dqkv,
+            weight_scale=scalars.q_scale_s,
+            product_scale=scalars.q_scale_dp,
             product_amax=scalars.amax_dp,
             bias_gradient=self._padded,
             **self._options,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/device/hopper/fp8_products.cuh"
+#include "cuda/device/hopper/key_bank.cuh"
 #include "cuda/device/hopper/query_sums.cuh"
 #include "cuda/device/tiled/backward/key_codes.cuh"
 #include "cuda/device/tiled/backward/key_sums.cuh"
@@ -57,6 +58,7 @@ class HopperBackward {
         output_gradients[Config.stages][kGradientBytes];
     u8 query_codes[Config.code_stages][Config.code_bytes()];
     typename QuerySums<Config>::Buffers score_gradients;
+    typename KeyBank<Config>::Shared bank;
     float row_terms[Config.stages][kRowTermCount];
     KeyJob<Config> job;
     Ring<Config.stages, kBackwardConsumerThreads> ring;
@@ -135,12 +137,12 @@ class HopperBackward {
             const TokenPlace place{job.batch, tile.head, job.first_query_of(tile)};
             auto& gradients = shared.output_gradients[stage];
             if constexpr (kCall.fp8_scores) {
-              copy_slot(shared.queries[stage], params.slots.wide_queries, barrier);
+              copy_slot(shared.queries[stage], params.slots.copied_queries, barrier);
             } else if (kWide) {
               copy_panels<kQueries>(shared.queries[stage], params.query_map, place, barrier);
             }
             if constexpr (Config.copies_gradient()) {
-              copy_slot(gradients, params.slots.rounded_gradients, barrier);
+              copy_slot(gradients, params.slots.copied_gradients, barrier);
             } else {
               copy_panels<kQueries>(gradients, params.output_gradient_map, place, barrier);
             }
@@ -169,7 +171,8 @@ class HopperBackward {
         shared_(shared),
         consumer_(consumer),
         key_codes_(params.quantized_keys, shared.job),
-        query_sums_(shared.score_gradients, shared.score_barriers, consumer) {}
+        query_sums_(shared.score_gradients, shared.score_barriers, consumer),
+        bank_(shared.bank) {}
 
   FOVEAL_DEVICE void consume() {
     const KeyJob<Config>& job = shared_.job;
@@ -191,6 +194,7 @@ class HopperBackward {
         query_sums_.template add_pending<0>(sums, params_.slots);
       }
     }
+    bank_.withdraw(key_sums_, value_sums_);
     write_key_sums<Config>(params_, job, key_sums_, value_sums_, score_amax_);
   }
 
@@ -211,9 +215,11 @@ class HopperBackward {
       ptx::wgmma_commit();
     }
     if constexpr (Config.sums_values)
-      multiply_queries(value_sums_, operands.weights, shared_.output_gradients, stage);
+      multiply_queries<Config.weight_type(), Config.output_gradient>(
+          value_sums_, operands.weights, shared_.output_gradients, stage);
     if constexpr (Config.sums_keys)
-      multiply_queries(key_sums_, operands.gradients, shared_.queries, stage);
+      multiply_queries<Config.score_gradient_type(), kCall.input>(key_sums_, operands.gradients,
+                                                                  shared_.queries, stage);
     ptx::wgmma_commit();
     if constexpr (Config.sums_keys) {
       query_sums_.announce_next();
@@ -224,6 +230,7 @@ class HopperBackward {
     pin(operands);
     shared_.ring.release(cursor_);
     cursor_.advance();
+    bank_.end_tile(key_sums_, value_sums_);
   }
 
   /// Q·K and dO·V, and from them the weights and dS.
@@ -311,14 +318,22 @@ class HopperBackward {
     }
   }
 
-  template <int Count>
+  /// The formats are for FP8 sums.
+  template <DType Left, DType Right, int Count>
   static FOVEAL_DEVICE void multiply_queries(float (&sums)[Count], const u32* left,
                                              const u8 (*tiles)[kGradientBytes], u32 stage) {
-    const auto right = ptx::Descriptor::of<kPanelRowBytes>(tiles, stage, kQueryPanelBytes);
-    FOVEAL_UNROLL
-    for (int query = 0; query < kQueries; query += 16) {
-      ptx::wgmma_transposed<kElement, Count>(sums, left + query / 4, right + query * kPanelRowBytes,
-                                             kQueryPanelBytes);
+    if constexpr (Config.fp8_sums) {
+      const auto right = ptx::Descriptor::of<kQueries>(tiles, stage);
+      FOVEAL_UNROLL
+      for (int query = 0; query < kQueries; query += 32)
+        ptx::wgmma_fp8<Left, Right, Count>(sums, left + query / 8, right + query);
+    } else {
+      const auto right = ptx::Descriptor::of<kPanelRowBytes>(tiles, stage, kQueryPanelBytes);
+      FOVEAL_UNROLL
+      for (int query = 0; query < kQueries; query += 16) {
+        ptx::wgmma_transposed<kElement, Count>(sums, left + query / 4,
+                                               right + query * kPanelRowBytes, kQueryPanelBytes);
+      }
     }
   }
 
@@ -329,6 +344,7 @@ class HopperBackward {
   RingCursor<Config.code_stages> code_cursor_;
   const KeyCodes<Config> key_codes_;
   QuerySums<Config> query_sums_;
+  KeyBank<Config> bank_;
   float key_sums_[kKeySums] = {}, value_sums_[kValueSums] = {};
   float score_amax_ = 0;
 };

@@ -1,5 +1,4 @@
-// The backward pass's Q·K and dO·V in FP8. The other three products sum over many tiles, for which
-// FP8's accumulators are too short, so they take the same numbers in bfloat16.
+// The backward pass's K and V as FP8, and its Q·K and dO·V on them.
 #pragma once
 
 #include "cuda/device/codes.cuh"
@@ -13,9 +12,9 @@ namespace foveal::cuda {
 template <BackwardConfig Config>
 class Fp8Products {
  public:
-  /// All consumer threads call this.
+  /// All consumer threads call this. `copied_keys` are for dQ's product.
   static FOVEAL_DEVICE void load(const BackwardParams& params, const KeyJob<Config>& job,
-                                 u8* wide_keys, u8* codes) {
+                                 u8* copied_keys, u8* codes) {
     Eight keys[kPasses], values[kPasses];
     FOVEAL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -27,8 +26,12 @@ class Fp8Products {
       u8* place = codes + swizzled<kDim>(key_in(pass), channel());
       store(place, keys[pass]);
       store(place + kTileKeys * kDim, values[pass]);
-      store(wide_keys + paneled<kTileKeys, 2 * kDim>(key_in(pass), 2 * channel()),
-            as_channels<Config.element(), 8>(keys[pass]));
+      if constexpr (!Config.fp8_sums) {
+        store(copied_keys + paneled<kTileKeys, 2 * kDim>(key_in(pass), 2 * channel()),
+              as_channels<Config.element(), 8>(keys[pass]));
+      } else if (pass % 4 == 0) {
+        store_transposed<kTileKeys>(copied_keys, channel(), position_in(pass), keys + pass);
+      }
     }
   }
 
@@ -54,7 +57,11 @@ class Fp8Products {
   using Eight = Float8s<kCall.input, 8>;
 
   static FOVEAL_DEVICE int channel() { return threadIdx.x % kLanes * 8; }
+  static FOVEAL_DEVICE int position_in(int pass) { return threadIdx.x / kLanes * kPasses + pass; }
+  /// In a row of dS in FP8, the two keys of a thread lie side by side.
   static FOVEAL_DEVICE int key_in(int pass) {
+    const int position = position_in(pass);
+    if constexpr (Config.fp8_sums) return position / 16 * 16 + position % 16 / 2 + position % 2 * 8;
     return threadIdx.x / kLanes + pass * (kTileKeys / kPasses);
   }
 

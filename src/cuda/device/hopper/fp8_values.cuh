@@ -118,9 +118,10 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 32) {
       const u32* left = weights.words + key / 8;
-      if constexpr (kLeading > 0) ptx::wgmma_e4m3<kLeading>(stretch_, left, values + key);
-      ptx::wgmma_e4m3<kOutputs + 4 - kLeading>(stretch_ + kLeading, left,
-                                               values + (2 * kLeading * kTileKeys + key));
+      if constexpr (kLeading > 0)
+        ptx::wgmma_fp8<kFormat, kFormat, kLeading>(stretch_, left, values + key);
+      ptx::wgmma_fp8<kFormat, kFormat, kOutputs + 4 - kLeading>(
+          stretch_ + kLeading, left, values + (2 * kLeading * kTileKeys + key));
     }
     ptx::wgmma_finish();
     ptx::pin(stretch_);
@@ -193,6 +194,7 @@ class Fp8Values {
   using Coder = Select<Config.unbiased_sums, NearestCoder, DirectCoder<Raw>>;
   static constexpr bool kDirectFloats = !Config.unbiased_sums && !Config.int8_scores;
 
+  static constexpr DType kFormat = DType::float8_e4m3fn;
   static constexpr int kLeading = leading_channels(Config.output_dim()) / 2;
 
   /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.

@@ -3,6 +3,7 @@
 
 #include "cuda/device/hopper/panels.cuh"
 #include "cuda/device/hopper/shelf.cuh"
+#include "cuda/device/leading_bits.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
 #include "cuda/device/tiled/softmax.cuh"
 
@@ -76,9 +77,7 @@ class WideValues {
  private:
   static constexpr int kOutputs = Config.output_dim() / 2;
 
-  /// Moves the leading bits of the output to the shelf, without error. The tensor cores
-  /// truncate each addition relative to the accumulator, which over 130,000 keys shrinks it by
-  /// 0.08%.
+  /// Moves the leading bits of the output to the shelf. Otherwise 130,000 keys shrink it by 0.08%.
   FOVEAL_DEVICE void bank() {
     withdraw();
     const u32 thread = thread_index();
@@ -86,12 +85,7 @@ class WideValues {
     for (int group = 0; group < kOutputs / 8; ++group) {
       Vector<u32, 4> pairs;
       FOVEAL_UNROLL
-      for (int i = 8 * group; i < 8 * group + 8; i += 2) {
-        u32& pair = pairs[i / 2 % 4];
-        pair = ptx::pack_pair<DType::bfloat16>(output_[i], output_[i + 1]);
-        output_[i] -= ptx::unpack_pair<DType::bfloat16>(pair, 0);
-        output_[i + 1] -= ptx::unpack_pair<DType::bfloat16>(pair, 1);
-      }
+      for (int i = 0; i < 4; ++i) pairs[i] = take_leading_bits(output_ + 8 * group + 2 * i);
       shelf_.template at<Vector<u32, 4>>(group, thread) = pairs;
     }
     bank_factors_[0] = bank_factors_[1] = 1;

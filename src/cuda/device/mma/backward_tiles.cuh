@@ -58,12 +58,12 @@ struct BackwardTiles {
     };
     const SlotArrays& slots = params.slots;
     if constexpr (kCall.fp8_scores) {
-      request_bytes(queries[stage], slots.wide_queries + slot * kWideSlotBytes);
+      request_bytes(queries[stage], slots.copied_queries + slot * Config.copy_bytes());
     } else if constexpr (Config.wide_operands()) {
       request.template operator()<kCall.key_dim>(queries[stage], params.query);
     }
     if constexpr (Config.copies_gradient()) {
-      request_bytes(output_gradients[stage], slots.rounded_gradients + slot * kWideSlotBytes);
+      request_bytes(output_gradients[stage], slots.copied_gradients + slot * Config.copy_bytes());
     } else {
       request.template operator()<kCall.value_dim>(output_gradients[stage], params.output_gradient);
     }

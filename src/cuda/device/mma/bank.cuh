@@ -1,12 +1,12 @@
 // Keeps a long sum in the tensor cores' accumulator short.
 #pragma once
 
+#include "cuda/device/leading_bits.cuh"
 #include "cuda/device/tiled/rows.cuh"
 
 namespace foveal::cuda::mma {
 
-/// The tensor cores truncate each addition relative to the accumulator. So now and then a strip's
-/// leading bits are set aside as bfloat16, without error. They wait in the strip's own rows of the
+/// Now and then a strip's leading bits are set aside. They wait in the strip's own rows of the
 /// output, which nothing else touches before the end: Q is in shared memory, even if it was there.
 template <ForwardConfig Config>
 class Bank {
@@ -29,12 +29,8 @@ class Bank {
   FOVEAL_DEVICE void deposit(float (&sums)[Count], Vector<float, 2> bases) const {
     for_each_row([&](int row, u8* token) {
       FOVEAL_UNROLL
-      for (int i = 2 * row; i < kUsed; i += 4) {
-        const u32 pair = ptx::pack_pair<DType::bfloat16>(sums[i], sums[i + 1]);
-        sums[i] -= ptx::unpack_pair<DType::bfloat16>(pair, 0);
-        sums[i + 1] -= ptx::unpack_pair<DType::bfloat16>(pair, 1);
-        store(token + 2 * column_of(i), pair);
-      }
+      for (int i = 2 * row; i < kUsed; i += 4)
+        store(token + 2 * column_of(i), take_leading_bits(sums + i));
     });
     keep(bases);
   }

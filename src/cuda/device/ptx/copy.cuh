@@ -70,6 +70,12 @@ FOVEAL_DEVICE void store_matrices(u32 row, const u32* pairs) {
                : "memory");
 }
 
+FOVEAL_DEVICE void store_transposed_matrices(u32 row, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 // The copy engine (TMA). Each copy counts its bytes on a barrier: see barrier_expect.
 
 FOVEAL_DEVICE void copy_bytes(u32 destination, const void* source, int bytes, u32 barrier) {

@@ -150,24 +150,45 @@ FOVEAL_DEVICE void wgmma_int8(int (&d)[Count], const u32* a, Descriptor b, bool 
   }
 }
 
+// Calls emit() with the names of the formats A and B.
+#define FOVEAL_IN_FORMATS(emit)                        \
+  if constexpr (A == DType::float8_e4m3fn && B == A) { \
+    emit("e4m3.e4m3");                                 \
+  } else if constexpr (A == DType::float8_e4m3fn) {    \
+    emit("e4m3.e5m2");                                 \
+  } else if constexpr (B == A) {                       \
+    emit("e5m2.e5m2");                                 \
+  } else {                                             \
+    emit("e5m2.e4m3");                                 \
+  }
+
 /// As wgmma(), in FP8. The sums keep only about 13 bits, and are truncated, not rounded.
 template <DType A, DType B, int Count>
 FOVEAL_DEVICE void wgmma_fp8(float (&d)[Count], Descriptor a, Descriptor b, bool add) {
   static_assert(Count == 32 || Count == 64);
-#define FOVEAL_IN_FORMATS(formats)                                  \
+#define FOVEAL_EMIT(formats)                                        \
   FOVEAL_FROM_SHARED(32, "m64n64k32.f32." formats, "+f", ", 1, 1"); \
   FOVEAL_FROM_SHARED(64, "m64n128k32.f32." formats, "+f", ", 1, 1")
-  if constexpr (A == DType::float8_e4m3fn && B == A) {
-    FOVEAL_IN_FORMATS("e4m3.e4m3");
-  } else if constexpr (A == DType::float8_e4m3fn) {
-    FOVEAL_IN_FORMATS("e4m3.e5m2");
-  } else if constexpr (B == A) {
-    FOVEAL_IN_FORMATS("e5m2.e5m2");
-  } else {
-    FOVEAL_IN_FORMATS("e5m2.e4m3");
-  }
-#undef FOVEAL_IN_FORMATS
+  FOVEAL_IN_FORMATS(FOVEAL_EMIT)
+#undef FOVEAL_EMIT
 }
+
+/// The same with `a` in four registers. It always adds.
+template <DType A, DType B, int Count>
+FOVEAL_DEVICE void wgmma_fp8(float* d, const u32* a, Descriptor b) {
+  static_assert(Count == 32 || Count == 36 || Count == 48 || Count == 52 || Count == 64 ||
+                Count == 68);
+#define FOVEAL_EMIT(formats)                                               \
+  FOVEAL_FROM_REGISTERS(32, "m64n64k32.f32." formats, "+f", ", 1, 1, 1");  \
+  FOVEAL_FROM_REGISTERS(36, "m64n72k32.f32." formats, "+f", ", 1, 1, 1");  \
+  FOVEAL_FROM_REGISTERS(48, "m64n96k32.f32." formats, "+f", ", 1, 1, 1");  \
+  FOVEAL_FROM_REGISTERS(52, "m64n104k32.f32." formats, "+f", ", 1, 1, 1"); \
+  FOVEAL_FROM_REGISTERS(64, "m64n128k32.f32." formats, "+f", ", 1, 1, 1"); \
+  FOVEAL_FROM_REGISTERS(68, "m64n136k32.f32." formats, "+f", ", 1, 1, 1")
+  FOVEAL_IN_FORMATS(FOVEAL_EMIT)
+#undef FOVEAL_EMIT
+}
+#undef FOVEAL_IN_FORMATS
 
 /// `a` is four registers; `b` has d's columns contiguous, as V has in a caller's tensor.
 template <DType E, int Count>
@@ -185,17 +206,6 @@ FOVEAL_DEVICE void wgmma_transposed(float* d, const u32* a, Descriptor b, int pa
     FOVEAL_FROM_REGISTERS(48, "m64n96k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 1");
     FOVEAL_FROM_REGISTERS(64, "m64n128k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 1");
   }
-}
-
-/// `a` is four registers; `b` has the summed axis contiguous. It always adds, to sums of any width.
-template <int Count>
-FOVEAL_DEVICE void wgmma_e4m3(float* d, const u32* a, Descriptor b) {
-  static_assert(Count == 32 || Count == 36 || Count == 52 || Count == 64 || Count == 68);
-  FOVEAL_FROM_REGISTERS(32, "m64n64k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");
-  FOVEAL_FROM_REGISTERS(64, "m64n128k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");
-  FOVEAL_FROM_REGISTERS(36, "m64n72k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");
-  FOVEAL_FROM_REGISTERS(52, "m64n104k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");
-  FOVEAL_FROM_REGISTERS(68, "m64n136k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");
 }
 
 }  // namespace foveal::cuda::ptx

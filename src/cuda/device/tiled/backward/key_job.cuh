@@ -37,7 +37,8 @@ struct KeyJob {
   Vector<float, kKeyScalesPerTile> key_steps;
   bool upward;  ///< See TileWalk.
   bool exists;  ///< The host launches as many blocks as ragged sequences could need.
-  float product_scale, value_scale;  ///< Of FP8 inputs.
+  float product_scale, value_scale;    ///< Of FP8 inputs.
+  float weight_scale, gradient_scale;  ///< For FP8 sums.
 
   /// One warp calls this. Early keys come first, since under a causal mask they take longest.
   FOVEAL_DEVICE void find(const BackwardParams& params) {
@@ -61,6 +62,10 @@ struct KeyJob {
     if constexpr (Config.call.fp8_scores) {
       product_scale = params.input_scales.of_products();
       value_scale = params.input_scales.of_values();
+    }
+    if constexpr (Config.fp8_sums) {
+      weight_scale = InputScales::rounding(params.input_scales.weights);
+      gradient_scale = InputScales::rounding(params.input_scales.score_gradients);
     }
     band = whole.band.from_key(tile * kTileKeys);
     level_key = whole.level_key - tile * kTileKeys;

@@ -28,6 +28,12 @@ FOVEAL_DEVICE void write_key_sums(const BackwardParams& params, const KeyJob<Con
                                   float (&key_sums)[KeyCount], float (&value_sums)[ValueCount],
                                   float score_amax) {
   constexpr ForwardConfig kCall = Config.call;
+  if constexpr (Config.fp8_sums) {
+    const float of_keys = ptx::reciprocal(job.gradient_scale);
+    const float of_values = ptx::reciprocal(job.weight_scale);
+    scale_rows<KeyCount>(key_sums, {of_keys, of_keys});
+    scale_rows<ValueCount>(value_sums, {of_values, of_values});
+  }
   if constexpr (Config.sums_keys) {
     write_keys<kCall.key_dim>(job, params.key_gradient, key_sums,
                               params.terms.scale * (kCall.fp8_scores ? job.product_scale : 1));

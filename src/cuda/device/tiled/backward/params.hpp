@@ -9,8 +9,6 @@ inline constexpr int kBackwardConsumers = 2;
 inline constexpr int kBackwardConsumerThreads = kBackwardConsumers * kWarpgroupThreads;
 /// Of a tile of Q. Its gradient is 32 numbers for each consumer thread.
 inline constexpr int kQueryTileElements = 32 * kBackwardConsumerThreads;
-/// Of a tile of Q or dO in 16 bits.
-inline constexpr int kWideSlotBytes = 2 * kQueryTileElements;
 /// Hopper's tiles of dS in shared memory. Three let one consumer run up to a tile ahead of the
 /// other.
 inline constexpr int kScoreBuffers = 3;
@@ -26,6 +24,9 @@ struct BackwardConfig {
   bool bias_gradient, mask_gradient, score_amax;
   bool deterministic;
   bool short_sums;  ///< Whether dQ is summed in float16.
+  /// Whether the weights and dS are rounded to FP8, so that dQ, dK and dV are FP8 products too.
+  /// Those need Q, K and dO transposed, in place of their copies in 16 bits.
+  bool fp8_sums = false;
 
   /// Where dK and dV do not both fit in registers, each has its own launch.
   bool sums_keys = true;  ///< And everything else that takes dS.
@@ -53,6 +54,12 @@ struct BackwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr DType element() const {
     return call.fp8_scores ? DType::bfloat16 : call.input;
   }
+  [[nodiscard]] FOVEAL_INLINE constexpr DType weight_type() const {
+    return fp8_sums ? call.input : element();
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr DType score_gradient_type() const {
+    return fp8_sums ? output_gradient : element();
+  }
   [[nodiscard]] FOVEAL_INLINE constexpr bool with_codes() const { return call.score_bytes() == 1; }
   /// Whether dO is of another type than that, so that the loop reads a copy.
   [[nodiscard]] FOVEAL_INLINE constexpr bool copies_gradient() const {
@@ -61,14 +68,20 @@ struct BackwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr int sum_bytes() const {
     return kQueryTileElements * (short_sums ? 2 : 4);
   }
-  /// Whether the loop reads Q and K in 16 bits.
+  /// Of a number that is multiplied into dQ, dK or dV.
+  [[nodiscard]] FOVEAL_INLINE constexpr int operand_bytes() const { return fp8_sums ? 1 : 2; }
+  /// Of a copy of a tile of Q or dO, for those products.
+  [[nodiscard]] FOVEAL_INLINE constexpr int copy_bytes() const {
+    return operand_bytes() * kQueryTileElements;
+  }
+  /// Whether the loop reads Q and K as such numbers.
   [[nodiscard]] FOVEAL_INLINE constexpr bool wide_operands() const {
     return sums_keys || !call.int8_scores;
   }
 
-  /// Of 16-bit numbers in shared memory.
+  /// Of a token's numbers in shared memory.
   [[nodiscard]] FOVEAL_INLINE constexpr int row_bytes(int dim) const {
-    return call.on_hopper() ? 2 * call.tile_dim() : round_up(2 * dim, kPanelRowBytes);
+    return call.on_hopper() ? operand_bytes() * call.tile_dim() : round_up(2 * dim, kPanelRowBytes);
   }
 
   // Of one tile in shared memory. One that is not used keeps the least room that is aligned.
@@ -79,6 +92,7 @@ struct BackwardConfig {
     return wide_operands() ? kTileKeys * row_bytes(call.key_dim) : unused_bytes();
   }
   [[nodiscard]] FOVEAL_INLINE constexpr int value_bytes() const {
+    if (fp8_sums) return 2 * kTileKeys * call.tile_dim();  // See Fp8Products.
     return sums_keys && values_on_chip ? kTileKeys * row_bytes(call.value_dim) : unused_bytes();
   }
   [[nodiscard]] FOVEAL_INLINE constexpr int query_bytes() const {
@@ -91,7 +105,11 @@ struct BackwardConfig {
     return with_codes() ? (call.fp8_scores ? 2 : 1) * kQueryTileElements : unused_bytes();
   }
   [[nodiscard]] FOVEAL_INLINE constexpr int score_bytes() const {
-    return sums_keys ? 2 * kTileKeys * tile_queries() : unused_bytes();
+    return sums_keys ? operand_bytes() * kTileKeys * tile_queries() : unused_bytes();
+  }
+  [[nodiscard]] FOVEAL_INLINE constexpr int bank_bytes() const {
+    const int channels = padded_value_dim(call.key_dim) + padded_value_dim(call.value_dim);
+    return fp8_sums ? 2 * kTileKeys * channels : 0;
   }
 
   /// The kernel checks this against the structure that it lays out.
@@ -100,7 +118,7 @@ struct BackwardConfig {
     const int tiles = key_bytes() + value_bytes() + stages * (query_bytes() + gradient_bytes());
     const int rest = stages * row_terms() * 4 * tile_queries() + kBarriersAndJob;
     if (call.on_hopper()) {
-      return tiles + code_stages * code_bytes() + kScoreBuffers * score_bytes() +
+      return tiles + code_stages * code_bytes() + kScoreBuffers * score_bytes() + bank_bytes() +
              round_up(rest, 1024);
     }
     return tiles + stages * (call.int8_scores ? code_bytes() : unused_bytes()) +
@@ -110,19 +128,25 @@ struct BackwardConfig {
 
 /// A *slot* is a tile of queries of one head, numbered as the SequenceTable's blocks are.
 struct SlotArrays {
-  float* row_terms;       ///< [slot][RowTerm][query]
-  u8* query_codes;        ///< For 8-bit scores: [slot][Q, and dO if FP8][query][dim], paneled().
-  u8* rounded_gradients;  ///< [slot][query][dim] in 16 bits, if dO is copied.
-  u8* query_sums;         ///< These two are a SumSlot's.
+  float* row_terms;      ///< [slot][RowTerm][query]
+  u8* query_codes;       ///< For 8-bit scores: [slot][Q, and dO if FP8][query][dim], paneled().
+  u8* copied_gradients;  ///< If dO is copied: [slot][query][dim], or transposed for FP8 sums.
+  u8* query_sums;        ///< These two are a SumSlot's.
   float* sum_factors;
   u32* turns;  ///< If deterministic: [slot][warp], the tiles of keys added so far; then a ticket.
   i64 count;
-  u8* wide_queries;  ///< As rounded_gradients, if Q is FP8.
+  u8* copied_queries;  ///< As copied_gradients, if Q is FP8.
 };
 
 /// Of FP8 inputs, each of which has one scale at most.
 struct InputScales {
   ElementView query, key, value;
+  const float *weights, *score_gradients;  ///< For FP8 sums: what multiplies them before rounding.
+
+  /// One of those two, which must have a reciprocal.
+  [[nodiscard]] static FOVEAL_INLINE float rounding(const float* scale) {
+    return *scale > -0x1p-126F && *scale < 0x1p-126F ? 0x1p-126F : *scale;
+  }
 
   [[nodiscard]] FOVEAL_INLINE float of_products() const {
     return query.of_head(0, 0, 1) * key.of_head(0, 0, 1);

@@ -2,6 +2,7 @@
 // keys, and its columns are queries.
 #pragma once
 
+#include "cuda/device/codes.cuh"
 #include "cuda/device/ptx/global.cuh"
 #include "cuda/device/softcap.cuh"
 #include "cuda/device/tiled/backward/key_job.cuh"
@@ -15,9 +16,11 @@ class ScoreGradient {
   static constexpr int kQueries = Config.tile_queries();
   static constexpr int kCount = kQueries / 2;
 
+  static constexpr int kWords = kCount * Config.operand_bytes() / 4;
+
   /// As a product's left operand.
   struct Operands {
-    u32 weights[kCount / 2], gradients[kCount / 2];
+    u32 weights[kWords], gradients[kWords];
   };
 
   /// `row_terms` are as in SlotArrays. This work needs no product, so it hides behind them.
@@ -57,31 +60,41 @@ class ScoreGradient {
         kCall.alibi ? kLog2E * params_.terms.alibi_slopes.of_head(job_.sequence, tile_.head, 0) : 0;
     Operands operands;
     FOVEAL_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-      if (i % (kCall.with_terms() ? 8 : 16) == 0 && i > 0) ptx::keep_order();
-      float weights[2], gradients[2];
+    for (int word = 0; word < kWords; ++word) {
+      if (word * kPerWord % (kCall.with_terms() ? 8 : 16) == 0 && word > 0) ptx::keep_order();
+      float weights[kPerWord], gradients[kPerWord];
       FOVEAL_UNROLL
-      for (int j = i; j < i + 2; ++j) {
-        const bool kept = !kCall.dropout || has(kept_, j);
-        const float change = kCall.dropout || kCall.fp8_scores ? changes[j] * gain : changes[j];
-        const float excess = (kept ? change : 0) - row_term(kGradientMean, j);
+      for (int part = 0; part < kPerWord; ++part) {
+        const int i = element_of(word, part);
+        const bool kept = !kCall.dropout || has(kept_, i);
+        const float change = kCall.dropout || kCall.fp8_scores ? changes[i] * gain : changes[i];
+        const float excess = (kept ? change : 0) - row_term(kGradientMean, i);
         if constexpr (kCall.with_terms()) {
-          through_terms(j, products[j], excess, slope_log2, weights[j - i], gradients[j - i]);
+          through_terms(i, products[i], excess, slope_log2, weights[part], gradients[part]);
         } else {
-          weights[j - i] = products[j];
-          gradients[j - i] = products[j] * settled(j, products[j], excess);
+          weights[part] = products[i];
+          gradients[part] = products[i] * settled(i, products[i], excess);
         }
-        if constexpr (Config.score_amax) amax = fmaxf(amax, fabsf(gradients[j - i]));
-        if (!kept) weights[j - i] = 0;
+        if constexpr (Config.score_amax) amax = fmaxf(amax, fabsf(gradients[part]));
+        if (!kept) weights[part] = 0;
+        if constexpr (Config.fp8_sums)
+          weights[part] *= job_.weight_scale, gradients[part] *= job_.gradient_scale;
       }
-      operands.weights[i / 2] = ptx::pack_pair<Config.element()>(weights[0], weights[1]);
-      operands.gradients[i / 2] = ptx::pack_pair<Config.element()>(gradients[0], gradients[1]);
+      operands.weights[word] = encode_word<Config.weight_type()>(weights);
+      operands.gradients[word] = encode_word<Config.score_gradient_type()>(gradients);
     }
     return operands;
   }
 
  private:
   static constexpr ForwardConfig kCall = Config.call;
+
+  static constexpr int kPerWord = kCount / kWords;
+
+  /// A word of FP8 has four queries of one key, in the order of operand_key().
+  static FOVEAL_DEVICE constexpr int element_of(int word, int part) {
+    return Config.fp8_sums ? element_at(word % 2, word / 2 * 4 + part) : 2 * word + part;
+  }
 
   static FOVEAL_DEVICE bool has(const Visible& bits, int i) {
     return (bits[row_of(i)] >> bit_at(i) & 1) != 0;

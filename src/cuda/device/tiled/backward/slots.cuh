@@ -64,7 +64,13 @@ class SlotStart {
       : params_(params), slot_(slot) {}
 
   static FOVEAL_DEVICE int channel() { return threadIdx.x % kLanes * 8; }
-  static FOVEAL_DEVICE int row_in(int pass) { return threadIdx.x / kLanes + pass * kRowsAtOnce; }
+  /// For FP8 sums, a thread's rows make one word of each transposed channel.
+  static FOVEAL_DEVICE int first_position() { return threadIdx.x / kLanes * kPasses; }
+  static FOVEAL_DEVICE int row_in(int pass) {
+    const int position = first_position() + pass;
+    if constexpr (Config.fp8_sums) return position / 16 * 16 + operand_key(position % 16);
+    return threadIdx.x / kLanes + pass * kRowsAtOnce;
+  }
 
   static FOVEAL_DEVICE float sum_over_row(float x) {
     return reduce_lanes<kLanes>(x, [](float a, float b) { return a + b; });
@@ -107,6 +113,13 @@ class SlotStart {
         queries[pass] = fetch<kCall.input>(params_.query, kCall.key_dim, row);
     }
     sums().clear();
+    if constexpr (Config.fp8_sums) {
+      const i64 slot = slot_.number * Config.copy_bytes();
+      const SlotArrays& slots = params_.slots;
+      store_transposed<kQueries>(slots.copied_queries + slot, channel(), first_position(), queries);
+      store_transposed<kQueries>(slots.copied_gradients + slot, channel(), first_position(),
+                                 gradients);
+    }
 
     FOVEAL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -126,7 +139,7 @@ class SlotStart {
       if constexpr (kCall.fp8_scores) {
         store(codes_at(row), queries[pass]);
         store(codes_at(row) + kQueryTileElements, gradients[pass]);
-        copy_wide(params_.slots.wide_queries, queries[pass], row);
+        copy_wide(params_.slots.copied_queries, queries[pass], row);
       }
       if (writes) write_terms(row, term, shift, size);
     }
@@ -141,16 +154,18 @@ class SlotStart {
   FOVEAL_DEVICE Eight<Config.element()> copy_wide(u8* slots, const Numbers& numbers,
                                                   int row) const {
     const auto wide = as_channels<Config.element(), 8>(numbers);
-    store(slots + slot_.number * kWideSlotBytes +
-              paneled<kQueries, 2 * kCall.tile_dim()>(row, 2 * channel()),
-          wide);
+    if constexpr (!Config.fp8_sums) {
+      store(slots + slot_.number * Config.copy_bytes() +
+                paneled<kQueries, 2 * kCall.tile_dim()>(row, 2 * channel()),
+            wide);
+    }
     return wide;
   }
 
   FOVEAL_DEVICE Eight<Config.element()> as_operand(const Eight<Config.output_gradient>& gradient,
                                                    int row) const {
     if constexpr (Config.copies_gradient()) {
-      return copy_wide(params_.slots.rounded_gradients, gradient, row);
+      return copy_wide(params_.slots.copied_gradients, gradient, row);
     } else {
       return gradient;
     }
@@ -259,6 +274,10 @@ FOVEAL_DEVICE void finish_slot(const SlotParams& params) {
   float elements[32];
   const float inputs_scale = Config.call.fp8_scores ? params.input_scales.of_products() : 1;
   SumSlot<Config>{params.slots, slot.number}.read(elements, params.scale.whole * inputs_scale);
+  if constexpr (Config.fp8_sums) {
+    const float inverse = 1 / InputScales::rounding(params.input_scales.score_gradients);
+    scale_rows<32>(elements, {inverse, inverse});
+  }
   if constexpr (Config.tile_queries() >= 64) {
     write_query_rows(params.query_gradient, slot, elements);
   } else {
