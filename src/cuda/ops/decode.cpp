@@ -20,19 +20,19 @@ constexpr int64_t kMaxTokenStrideBytes = int64_t{1} << 30;
 struct Layout {
   DecodeConfig config;
   int resident_blocks;  ///< Of a multiprocessor.
-  int stretches;
+  int stretches, short_stretches;
   int part_rows;
 };
 
 /// One block can ask for all that memory delivers, and leaves the fewest parts to join. More of
 /// them hide each other's arithmetic and page look-ups, as far as the registers allow.
-int wanted_blocks(const DecodeConfig& config) {
+int wanted_blocks(const DecodeConfig& config, bool looks_up) {
   const CacheConfig& cache = config.cache;
   const int channels = config.keys().padded_dim() + config.values().padded_dim();
   if (config.block_rows() > kStripRows || config.with_terms()) return 2;
   if (cache.keys.codes == DType::int32 && cache.values.codes == DType::int32 && channels <= 256)
     return 3;
-  return cache.keys.is_wide() && cache.values.is_wide() && !cache.paged && channels >= 256 ? 1 : 2;
+  return cache.keys.is_wide() && cache.values.is_wide() && !looks_up && channels >= 256 ? 1 : 2;
 }
 
 Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
@@ -58,7 +58,7 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
 
   // More bytes on their way than this make memory no faster, and the last tiles later.
   constexpr int kMultiprocessorBytes = 128 << 10, kMaxStages = 4;
-  int resident = wanted_blocks(config);
+  int resident = wanted_blocks(config, config.cache.paged);
   const auto fits = [&] { return blocks_that_fit(device, config.shared_bytes()) >= resident; };
   config.stages = 2;
   while (resident > 1 && !fits()) --resident;
@@ -66,8 +66,11 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
   while (config.stages > 1 && !fits()) --config.stages;
 
   const int64_t heads = std::max<int64_t>(1, problem.key.heads());
-  return {config, resident,
-          static_cast<int>(std::max<int64_t>(1, resident * device.multiprocessors / heads)),
+  const auto stretches = [&](int blocks) {
+    return static_cast<int>(std::max<int64_t>(1, blocks * device.multiprocessors / heads));
+  };
+  return {config, resident, stretches(resident),
+          stretches(std::min(resident, wanted_blocks(config, false))),
           clamped(problem.query.tokens() * problem.query.heads() / heads, 1, config.block_rows())};
 }
 
@@ -112,6 +115,7 @@ class DecodeLauncher final : public Launcher {
             .key_heads = Divisor(static_cast<int>(problem.key.heads())),
             .group_size = Divisor(static_cast<int>(problem.query.heads() / problem.key.heads())),
             .stretches = layout.stretches,
+            .short_stretches = layout.short_stretches,
             .part_rows = layout.part_rows},
         decode_(program, "foveal_decode", problem.query.device.index, kDecodeThreads,
                 layout.config.shared_bytes()),

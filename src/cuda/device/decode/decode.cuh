@@ -55,13 +55,12 @@ class Decode {
     }
   }
 
-  /// The grid asks for the table at once, so that it arrives together with the lengths.
+  /// The grid asks for the table's first rows and columns at once, so that they arrive together
+  /// with the lengths. A short call waits for each instruction here, so there is no division.
   static FOVEAL_DEVICE void prefetch_table(const KeyPlaces& places) {
-    constexpr int kSectorEntries = 32 / bytes_of(Config.cache.table);
-    const u32 row_sectors = ceil_div<u32>(places.columns, kSectorEntries);
-    const u32 sector = threadIdx.x * gridDim.x + blockIdx.x, row = sector / larger(1U, row_sectors);
-    if (row < places.rows && row_sectors > 0)
-      ptx::prefetch(places.table.at(0, 0, row, (sector - row * row_sectors) * kSectorEntries));
+    const int row = threadIdx.x, column = blockIdx.x * (32 / bytes_of(Config.cache.table));
+    if (row < places.rows && column < places.columns)
+      ptx::prefetch(places.table.at(0, 0, row, column));
   }
 
   /// The table's entry for the slice of the tile that this warp copies.

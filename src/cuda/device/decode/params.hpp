@@ -17,8 +17,9 @@ struct DecodeParams {
   Divisor key_heads;
   Divisor group_size;  ///< Query heads to a key head.
 
-  int stretches;  ///< The grid has a block for each K/V head of each.
-  int part_rows;  ///< The most that a block of rows has.
+  int stretches;        ///< The grid has a block for each K/V head of each.
+  int short_stretches;  ///< Those of them that a short line uses.
+  int part_rows;        ///< The most that a block of rows has.
   /// [stretch][continued rows, then rows left unfinished][head][part_rows][value_dim + 4]
   float* parts;
 };
