@@ -109,6 +109,10 @@ FOVEAL_INLINE void summarize_tile(const MaskSummary& summary, const ElementView&
       const u8 own = TileCover::of(mask.dtype, elements + column * mask.stride_bytes[3]);
       cover |= own;
       if (!summary.with_bits || own != TileCover::kShows) continue;
+      if (first_column == last_column) {
+        bits = KeyBits::below(KeyBits::kKeys);
+        break;
+      }
       const int begin = column * summary.block_keys.value() - first_key;
       const int end = column == last_column ? KeyBits::kKeys : begin + summary.block_keys.value();
       for (int word = 0; word < KeyBits::kWords; ++word) {

@@ -48,6 +48,7 @@ class Fp8Values {
     if (thread % 4 == 0) shared_.total_masses[thread / 4] = {};
     __syncwarp();
     shared_.total_uncentred[thread] = {};
+    if constexpr (kStartsStale) return;
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) totals(group, thread) = {};
   }
@@ -197,6 +198,10 @@ class Fp8Values {
   static constexpr DType kFormat = DType::float8_e4m3fn;
   static constexpr int kLeading = leading_channels(Config.output_dim()) / 2;
 
+  /// Whether the totals are not cleared, but ignored while they have no mass. That gains rows of
+  /// 512 keys 4% on an H100, where there is a register for it.
+  static constexpr bool kStartsStale = Config.shelf_on_chip && !Config.unbiased_sums;
+
   /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.
   static constexpr int kStretchTiles = 16;
   /// Weights vanish 13.7 below the reference. A tile whose best key is this far below starts a new
@@ -319,6 +324,7 @@ class Fp8Values {
   FOVEAL_DEVICE Mass merge(const Mass& stretch, Keep keep) {
     const u32 thread = thread_index();
     Mass mass = shared_.total_masses[thread / 4];
+    const bool has_totals = !kStartsStale || mass.sums[0] != 0 || mass.sums[1] != 0;
     float total_factors[2], stretch_factors[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -342,7 +348,8 @@ class Fp8Values {
     shared_.total_uncentred[thread] = uncentred;
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
-      Vector<float, 4> total = totals(group, thread);
+      Vector<float, 4> total{};
+      if (has_totals) total = totals(group, thread);
       FOVEAL_UNROLL
       for (int i = 0; i < 4; ++i) {
         total[i] = total[i] * total_factors[row_of(i)] +
