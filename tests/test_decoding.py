@@ -8,6 +8,7 @@ import torch
 import foveal
 from foveal import _yardstick
 from support.accuracy import assert_same
+from support.caches import check_cached
 from support.features import (
     additive,
     check_unseen_keys_have_no_effect,
@@ -56,6 +57,14 @@ def test_shapes(kernel, batch, heads, kv_heads, queries, keys, dim, dtype):
 def test_mixed_lengths(kernel, lengths):
     q, k, v = kernel.inputs(1, max(1, *lengths), batch=len(lengths), heads=4, kv_heads=1, dim=32)
     kernel.check(q, k, v, key_lengths=integers(kernel.device, lengths))
+
+
+@every_decoder
+@pytest.mark.parametrize("keys", [1000, 2300])
+def test_a_short_and_a_long_line_of_pages(kernel, keys):
+    """A GPU cuts the short one into half as many stretches."""
+    q, k, v = kernel.inputs(1, keys, batch=1, heads=32, kv_heads=32)
+    check_cached(kernel, q, k, v, [keys], "pages64")
 
 
 @every_decoder

@@ -81,7 +81,7 @@ def gradient_for(q):
 
 
 def reference_of(operands, options):
-    grad_out = gradient_for(operands[0]).double() * GRADIENT_DESCALE
+    grad_out = gradient_for(operands[0][..., : operands[2].shape[3]]).double() * GRADIENT_DESCALE
     return expected(*[x.double() * DESCALE for x in operands], grad_out, **options)
 
 
@@ -165,6 +165,10 @@ def rounding(dtype, scale):
 
 LONG_CASES = {
     "many queries": lambda device: (inputs(device, 1100, 140, 96, 1, 2, 1), {}),
+    "narrower values": lambda device: (
+        [*inputs(device, 70, 140, 128, 1)[:2], codes(device, 1, 2, 140, 64)],
+        {},
+    ),
     "many narrow queries": lambda device: (inputs(device, 2200, 140, 64, 1, 1, 1), {}),
 }
 
@@ -207,17 +211,34 @@ def test_long_fp8_sums_of_one_sign_keep_their_size(kernel, dim):
 
 
 @every_family
-def test_fp8_sums_with_a_scale_of_zero(kernel):
+@pytest.mark.parametrize("product_scale", [1, math.inf])
+def test_fp8_sums_with_a_scale_of_zero(kernel, product_scale):
+    """The amax of the products' gradients is then 0, so their scale may well be infinite."""
     operands, options = inputs(kernel.device, 70, 130, 64), {"scale": 0.0}
     result = forward(kernel, operands, out_dtype=torch.float32, **options)
     options |= {
         "weight_scale": scalar(kernel.device, 130),
-        "product_scale": scalar(kernel.device, 1),
+        "product_scale": scalar(kernel.device, product_scale),
     }
     dq, dk, dv = backward(kernel, operands, result, grad_dtype=torch.float32, **options).operands
     assert not dq.any()
     assert not dk.any()
     assert relative_error(dv, reference_of(operands, {"scale": 0.0}).gradients[2]) < GRADIENT_ERROR
+
+
+@every_family
+def test_fp8_sums_keep_a_nan_and_survive_an_infinite_scale(kernel):
+    operands = inputs(kernel.device, 70, 130, 64)
+    result = forward(kernel, operands, out_dtype=torch.float32)
+    grad_out = saturated(torch.zeros_like(result.out), E5M2)
+    grad_out.view(torch.uint8)[1, 0, 9, 3] = 0x7F
+    scales = dict.fromkeys(("weight_scale", "product_scale"), scalar(kernel.device, math.inf))
+    found = backward(
+        kernel, operands, result, grad_out=grad_out, grad_dtype=torch.float32, **scales
+    )
+    for gradient in found.operands:
+        assert gradient[1, 0].isnan().any()
+        assert not gradient[0].any()
 
 
 @every_fp8_kernel
@@ -400,6 +421,11 @@ def test_bad_input_is_refused_and_raises_no_amax():
     with refusal(InvalidArgumentError, "there is no bias"):
         fp8.attention_backward(q, [q, k, v], *result[:2], grad_amax=amax, bias_gradient=True)
     one = torch.ones(1)
+    scales = {"weight_scale": one, "product_scale": one}
+    with refusal(InvalidArgumentError, "scale is 'a'"):
+        fp8.attention_backward(q, [q, k, v], *result[:2], scale="a", **scales)
+    with refusal(InvalidArgumentError, "dim"):
+        fp8.attention_backward(q, [q[..., :0], k[..., :0], v], *result[:2], **scales)
     with refusal(InvalidArgumentError, "weight_scale and product_scale"):
         fp8.attention_backward(q, [q, k, v], *result[:2], grad_amax=amax, weight_scale=one)
     with refusal(InvalidArgumentError, "weight_scale is for FP8"):

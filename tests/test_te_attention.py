@@ -159,7 +159,9 @@ def test_both_passes(device, dtype, key_lengths, options):
     actual = case.by_sequence("dqkv", gradients)
     for i in range(3):
         exact = joined(x.gradients[i] for x in references)
-        allowed = with_rounded_dp(device, gradient_error) if case.is_fp8 else gradient_error
+        allowed = (
+            with_rounded_dp(device, gradient_error) if case.is_fp8 and i < 2 else gradient_error
+        )
         assert relative_error(joined(x[i] for x in actual), exact) < allowed
     for x, like in zip([o, *gradients], [case.d_o, *case.operands], strict=True):
         assert (x.shape, x.dtype, x.is_contiguous()) == (like.shape, like.dtype, True)
@@ -206,6 +208,17 @@ def test_dropout_follows_rng_state(device, options):
     assert torch.equal(inference, case.forward(dropout=0.0)[0])
     te.check_rng_state(*aux)
     assert not case.read("o", case.forward(dropout=1.0)[0]).any()
+
+
+def test_the_scale_of_dp_counts_on_hopper_and_that_of_s_nowhere(device):
+    case = Case(device, E4M3, [600])
+    o, aux = case.forward()
+    exact = next(case.references()).gradients
+    stale = {"q_scale_s": scalar(device, 1), "q_scale_dp": scalar(device, 1)}
+    ((dq, dk, dv),) = case.by_sequence("dqkv", [case.backward(o, aux, **stale)])
+    assert relative_error(dv, exact[2]) < 0.07
+    is_lost = (device, TUNED) == ("cuda", "hopper")  # dP is about 1e-9.
+    assert (not dq.any(), not dk.any()) == (is_lost, is_lost)
 
 
 def test_a_generator_repeats_a_call(device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -162,10 +163,13 @@ def attention_backward(
     tensors |= {"grad_out": grad_out, "output": out, "lse": lse}
     if product_amax is not None:
         tensors["score_amax"] = torch.zeros_like(product_amax)
-    scale = operands[0].shape[-1] ** -0.5 if values.get("scale") is None else values["scale"]
+    scale: Any = values.get("scale")
+    if not isinstance(scale, numbers.Real):  # The core refuses all but None.
+        scale = max(1, operands[0].shape[-1]) ** -0.5
     if weight_scale is not None and product_scale is not None:
-        unit = scale if grad_out_descale is None else scale * grad_out_descale
-        tensors |= {"weight_scale": weight_scale, "score_scale": product_scale * unit}
+        unit = scale if grad_out_descale is None else scale * grad_out_descale.view(1)
+        tensors["weight_scale"] = weight_scale.view(1)
+        tensors["score_scale"] = product_scale.view(1) * unit
 
     # The core's gradients are of the stored operands, and proportional to the stored grad_out.
     factor = grad_out_descale

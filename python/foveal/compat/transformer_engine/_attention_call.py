@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from foveal.compat.transformer_engine._types import FORMATS, DType, TORCH_DType,
 
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias")
 _MASK_TYPES = ("padding", "causal", "no_mask")
+# The weights of longer rows fall below E4M3's range, if any other row has a weight near 1.
+_MOST_ROUNDED_KEYS = 16384
+# It leaves room for the error of ZInv.
+_PEAK_CODE = 256
 
 
 class ForwardScalars(NamedTuple):
@@ -156,14 +160,20 @@ class AttentionCall:
             grad_out_descale=scalars.d_scale_do,
             grad_scale=scalars.q_scale_dqkv,
             grad_amax=scalars.amax_dqkv,
-            weight_scale=scalars.q_scale_s,
-            product_scale=scalars.q_scale_dp,
+            **self._rounding_scales(z_inv, scalars.q_scale_dp),
             product_amax=scalars.amax_dp,
             bias_gradient=self._padded,
             **self._options,
         )
         results = list(map(self._from_native, gradients, (self._queries, self._keys)))
         return results if d_bias is None else [*results, d_bias]
+
+    def _rounding_scales(self, z_inv: Tensor, of_products: Tensor | None) -> dict[str, Any]:
+        """The weights' amax is known by now, and a stale q_scale_s could round them to 0."""
+        if of_products is None or z_inv.numel() == 0 or self._longest[1] > _MOST_ROUNDED_KEYS:
+            return {}
+        of_weights = _PEAK_CODE / z_inv.nan_to_num(0).amax()
+        return {"weight_scale": of_weights, "product_scale": of_products}
 
     def _check_scalars(self, scalars: ForwardScalars | BackwardScalars) -> None:
         for name, scalar in scalars._asdict().items():

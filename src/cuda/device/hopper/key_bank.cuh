@@ -36,7 +36,7 @@ class KeyBank {
   }
 
  private:
-  /// Terms of one sign lose about 1.5% over so many queries.
+  /// Terms of one sign lose under 3% over so many queries.
   static constexpr u32 kStretchTiles = 1024 / Config.tile_queries();
 
   template <int Keys, int Values, class Use>

@@ -145,7 +145,9 @@ struct InputScales {
 
   /// One of those two, which must have a reciprocal.
   [[nodiscard]] static FOVEAL_INLINE float rounding(const float* scale) {
-    return *scale > -0x1p-126F && *scale < 0x1p-126F ? 0x1p-126F : *scale;
+    constexpr float kLeast = 0x1p-126F, kMost = 0x1p126F;
+    if (*scale > -kLeast && *scale < kLeast) return kLeast;
+    return *scale > kMost ? kMost : *scale < -kMost ? -kMost : *scale;
   }
 
   [[nodiscard]] FOVEAL_INLINE float of_products() const {
