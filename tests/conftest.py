@@ -1,8 +1,10 @@
 """Fixtures that spread a test over kernels and devices, and keep the suite apart from the user."""
 
 import fcntl
+import inspect
 import os
 import tempfile
+import types
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch
 pytest.register_assert_rewrite("support.kernels")
 
 import foveal  # noqa: E402
-from foveal import _core  # noqa: E402
+from foveal import _core, _direct  # noqa: E402
 from foveal._cli import main  # noqa: E402
 from support.kernels import KERNELS, Kernel, on, why_no_gpu  # noqa: E402
 
@@ -96,6 +98,22 @@ def command(capsys):
         return errors if status else output
 
     return run
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Every call that the core runs, forward or backward, and its forward kernel's precision."""
+    seen, call_of = [], _direct.call_of
+
+    def record(tensors, values, staged=None):
+        call = call_of(tensors, values, staged)
+        if inspect.currentframe().f_back.f_globals is vars(_direct):  # Others only ask about it.
+            arguments = {name: x for name, x in (tensors | values).items() if x is not None}
+            seen.append(types.SimpleNamespace(ran=call.explain().chosen.precision, **arguments))
+        return call
+
+    monkeypatch.setattr(_direct, "call_of", record)
+    return seen
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import foveal
-from foveal import _core
-from foveal._cli import cache_demo, contenders, fp8_bench, inputs, layers, meters, shapes
+from foveal import _core, _meters
+from foveal._cli import cache_demo, contenders, fp8_bench, inputs, layers, shapes
 from support.kernels import PRECISIONS
 from support.processes import run_python
 from support.reference import reference
@@ -26,8 +26,8 @@ QUICK_BENCH = ("bench", "--shapes", SMALL_SHAPE, "--no-sustained")
 @pytest.fixture
 def quick_meters(monkeypatch):
     """One call for each timing."""
-    monkeypatch.setattr(meters, "burst_ms", meters.wall_ms)
-    monkeypatch.setattr(meters, "sustained_ms", meters.wall_ms)
+    monkeypatch.setattr(_meters, "burst_ms", _meters.wall_ms)
+    monkeypatch.setattr(_meters, "sustained_ms", _meters.wall_ms)
 
 
 def results_by(key, report):

@@ -14,6 +14,7 @@ from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._tensors import check_tensors, is_causal_bias, no_gradient
 
 Precision: TypeAlias = Literal["exact", "balanced", "fast"]
+PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
 Corner: TypeAlias = Literal["top_left", "bottom_right"]
 Causal: TypeAlias = bool | Corner
 

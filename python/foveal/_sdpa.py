@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,24 @@ def scaled_dot_product_attention(
         enable_gqa: Lets each head of key and of value serve a run of query heads.
         precision: As in `attention`.
     """
+    call = (query, key, value, attn_mask, dropout_p, is_causal)
+    return translate(attention, precision, *call, scale=scale, enable_gqa=enable_gqa)
+
+
+def translate(
+    attend: Callable[..., Any],
+    precision: Precision,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | PreparedMask | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """From PyTorch's arguments to a call of `attend`, which takes `attention`'s."""
     if not isinstance(is_causal, bool):
         raise InvalidArgumentError(f"{_NAME}: is_causal is {is_causal!r}. Pass True or False.")
     tensors = {"query": query, "key": key, "value": value}
@@ -59,7 +77,7 @@ def scaled_dot_product_attention(
     device = "cuda" if query.is_cuda else "cpu"
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-        tensors = {name: _autocast(x, dtype) for name, x in tensors.items()}
+        tensors = {name: autocast(x) for name, x in tensors.items()}
         if prepared is not None and tensors["attn_mask"].dtype != prepared._mask.dtype:
             raise UnsupportedError(
                 f"{_NAME}: attn_mask was prepared as {prepared._mask.dtype}, but autocast would "
@@ -77,7 +95,7 @@ def scaled_dot_product_attention(
         q = q.expand(batch, outer[-1] if outer else 1, -1, -1)
         k, v = [x.expand(batch, -1, -1, -1) for x in _with_equal_heads(k, v, q.shape[1])]
     attn_mask = prepared if prepared is not None else mask[0] if mask else None
-    out = attention(
+    out: Tensor = attend(
         q, k, v, mask=attn_mask, causal=causal, scale=scale, precision=precision, dropout=dropout_p
     )
     return out if outer is None else out.view(*outer, *out.shape[2:])
@@ -103,8 +121,11 @@ def _are_operands(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     )
 
 
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+def autocast(x: Tensor) -> Tensor:
+    device = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(device))
+    return x
 
 
 def _outer_shape(tensors: dict[str, Tensor], enable_gqa: bool) -> list[int]:

@@ -68,6 +68,12 @@ def _is_under_functorch() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
 
 
+def may_be_checkpointed() -> bool:
+    """Whether there are hooks on saved tensors, or PyTorch is too old to tell."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return hooks is None or hooks(True) is not None
+
+
 def no_gradient(operation: str, name: str, kind: str = "it") -> UnsupportedError:
     if operation.endswith("_backward"):
         cause = "there is no double backward"

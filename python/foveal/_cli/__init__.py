@@ -7,14 +7,21 @@ import sys
 from collections.abc import Sequence
 
 import foveal
-from foveal._cli import bench, demo, info, precompile
+from foveal._cli import audit, bench, comfyui, demo, info, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="foveal", description=foveal.__doc__)
     parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"info": info, "bench": bench, "demo": demo, "precompile": precompile}
+    modules = {
+        "info": info,
+        "bench": bench,
+        "demo": demo,
+        "audit": audit,
+        "comfyui": comfyui,
+        "precompile": precompile,
+    }
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -24,8 +24,8 @@ from foveal._cli import (
     staging_bench,
 )
 from foveal._cli.info import describe_device
-from foveal._cli.kernels import PRECISIONS
 from foveal._cli.measurement import Measurement, compare_with_dense, measure
+from foveal._options import PRECISIONS
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _MODES = {

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from foveal._audit_report import COLOURS
 from foveal._cli.first_call import FirstCall
 from foveal._cli.measurement import Measurement
 from foveal._cli.output import number, print_table
 
 # The name of a device's unit of speed, and how many make one TFLOPS.
 _UNITS = {"cuda": ("TFLOPS", 1), "cpu": ("GFLOPS", 1000)}
-_COLOURS = {"exact": "#2a78b5", "balanced": "#2f9e6b", "fast": "#e4761b"}
 
 
 def _speed(tflops: float | None, device: str) -> float | None:
@@ -76,7 +76,7 @@ def plot(results: Sequence[Measurement], device: str, title: str, path: Path) ->
     }
     contenders = list(dict.fromkeys(contender for contender, _ in speeds))
     shapes = list(dict.fromkeys(shape for _, shape in speeds))
-    peers = [contender for contender in contenders if contender not in _COLOURS]
+    peers = [contender for contender in contenders if contender not in COLOURS]
     greys = {peer: str(0.3 + 0.55 * index / len(peers)) for index, peer in enumerate(peers)}
 
     figure = Figure(figsize=(max(7, 2 + 0.2 * len(speeds)), 4.5), dpi=150, layout="constrained")
@@ -90,7 +90,7 @@ def plot(results: Sequence[Measurement], device: str, title: str, path: Path) ->
             [speeds[contender, shape] for shape in ran],
             width,
             label=contender,
-            color=(_COLOURS | greys)[contender],
+            color=(COLOURS | greys)[contender],
         )
         axes.bar_label(bars, fmt="%.0f", fontsize=7, rotation=90, padding=2)
     axes.set_xticks(range(len(shapes)), shapes)

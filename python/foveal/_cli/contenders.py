@@ -16,8 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._cli.inputs import Inputs
-from foveal._cli.kernels import backward_kernel, forced_kernel, planned_kernel
+from foveal._cli.kernels import backward_kernel
 from foveal._cli.output import first_line
+from foveal._kernel_choice import forced_kernel, planned_kernel
 from foveal._options import Options, Precision, SharedOptions
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _cache_calls, _yardstick
-from foveal._cli import meters, output, quantizer_bench, shapes
+from foveal import _cache_calls, _meters, _yardstick
+from foveal._cli import output, quantizer_bench, shapes
 from foveal._cli.arguments import CommandError
 
 _DEFAULT_SHAPES = {
@@ -76,7 +76,7 @@ def _measure(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator[_
     def timed(name: str, size: float, function: Any, **arguments: Any) -> _Result:
         call = functools.partial(function, q, **arguments)
         error = _yardstick.error_percent(call()[:1, : shape.group], expected)
-        ms = meters.burst_ms(call, device)
+        ms = _meters.burst_ms(call, device)
         return _Result(shape.name, name, ms, size / ms / 1e9, error)
 
     size = k.nbytes + v.nbytes

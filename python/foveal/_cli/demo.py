@@ -11,14 +11,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from foveal import _yardstick
-from foveal._cli import arguments, cache_demo, layers, meters, output
+from foveal import _meters, _yardstick
+from foveal._cli import arguments, cache_demo, layers, output
 from foveal._cli.info import describe_device
-from foveal._cli.kernels import PRECISIONS, why_no_kernels
+from foveal._cli.kernels import why_no_kernels
 from foveal._cli.language_model import DEFAULT_MODEL, MODELS, LanguageModel, OfflineError
 from foveal._cli.layers import Layer
 from foveal._cli.output import number
-from foveal._options import Precision
+from foveal._options import PRECISIONS, Precision
 
 _CALLS: dict[str, Precision | None] = {"sdpa": None} | {name: name for name in PRECISIONS}
 
@@ -117,7 +117,7 @@ def _measure(
             call=name,
             kernel=", ".join(dict.fromkeys(kernels)),
             perplexity=perplexities.get(name),
-            attention_ms=meters.burst_ms(lambda: [run() for run in runs], device),
+            attention_ms=_meters.burst_ms(lambda: [run() for run in runs], device),
             error_percent=errors,
         )
 

@@ -9,9 +9,10 @@ import sys
 import tempfile
 
 import foveal
-from foveal._cli import meters
+from foveal import _meters
 from foveal._cli.arguments import CommandError
-from foveal._cli.kernels import forced_kernel, typical_input
+from foveal._cli.kernels import typical_input
+from foveal._kernel_choice import forced_kernel
 from foveal._options import Precision
 
 
@@ -46,6 +47,6 @@ def _in_new_process(device: str, precision: Precision, kernel: str, cache: str) 
 
 def time_here(device: str, precision: Precision, kernel: str) -> float:
     x = typical_input(device)  # Starts CUDA, which is not ours to count.
-    return meters.wall_ms(
+    return _meters.wall_ms(
         lambda: foveal.attention(x, x, x, precision=precision, kernel=kernel), device
     )

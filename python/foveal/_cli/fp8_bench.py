@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import foveal
-from foveal import fp8
-from foveal._cli import meters, output, quantizer_bench, shapes
+from foveal import _meters, fp8
+from foveal._cli import output, quantizer_bench, shapes
 from foveal._cli.arguments import CommandError
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -32,11 +32,11 @@ _DEFAULT_SHAPES = {"cuda": "long", "cpu": "dit"}
 
 class _Case(NamedTuple):
     operation: str
-    ours: meters.Run
+    ours: _meters.Run
     work: float
     unit: str  # "B" or "FLOP"
     peer: str
-    theirs: meters.Run
+    theirs: _meters.Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Result:
     peer_ms: float | None  # None if it cannot run here.
 
 
-def _gradients(y: Tensor, leaves: list[Tensor], gradient: Tensor) -> meters.Run:
+def _gradients(y: Tensor, leaves: list[Tensor], gradient: Tensor) -> _meters.Run:
     return partial(torch.autograd.grad, y, leaves, gradient, retain_graph=True)
 
 
@@ -62,7 +62,7 @@ def _casts(sizes: _Sizes, device: str, dtype: torch.dtype) -> Iterator[_Case]:
         torch.maximum(amax, y.abs().max().float(), out=amax)
         return (y * scale.to(dtype)).clamp_(-448, 448).to(E4M3)
 
-    def case(name: str, ours: meters.Run, wide: int, codes: int, theirs: meters.Run) -> _Case:
+    def case(name: str, ours: _meters.Run, wide: int, codes: int, theirs: _meters.Run) -> _Case:
         return _Case(name, ours, x.numel() * (wide * x.itemsize + codes), "B", "eager", theirs)
 
     def normalize(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -162,10 +162,10 @@ def _attention(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator
 
 def _time(case: _Case, device: str) -> _Result:
     case.ours()
-    ms = meters.burst_ms(case.ours, device)
+    ms = _meters.burst_ms(case.ours, device)
     try:
         case.theirs()
-        peer_ms = meters.burst_ms(case.theirs, device)
+        peer_ms = _meters.burst_ms(case.theirs, device)
     except (RuntimeError, ValueError):  # As _scaled_mm raises on a device without FP8.
         peer_ms = None
     return _Result(case.operation, ms, 1000 * case.work / ms, case.unit, case.peer, peer_ms)

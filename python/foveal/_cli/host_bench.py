@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import torch
 
 import foveal
-from foveal._cli import meters, output, quantizer_bench, shapes
+from foveal import _meters
+from foveal._cli import output, quantizer_bench, shapes
 from foveal._cli.arguments import CommandError
-from foveal._cli.meters import Run
+from foveal._meters import Run
 from foveal.compat import flash_attn
 from foveal.compat.xformers.ops import fmha
 
@@ -116,7 +117,7 @@ def _measure(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator[_
     for name, *runs in (*_flash_attn_pairs(q, k), *_xformers_pairs(q, k)):
         for run in runs:
             run()
-        rounds = [[meters.host_us(run, device, _CALLS) for run in runs] for _ in range(_ROUNDS)]
+        rounds = [[_meters.host_us(run, device, _CALLS) for run in runs] for _ in range(_ROUNDS)]
         yield _Result(shape.name, name, *map(statistics.median, zip(*rounds, strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""Questions to the planner."""
+"""The commands' questions to the planner."""
 
 from __future__ import annotations
 
@@ -6,37 +6,8 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._options import Options, Precision, SharedOptions
-
-PRECISIONS: tuple[Precision, ...] = ("exact", "balanced", "fast")
-
-
-def _refusal(explanation: foveal.Explanation, device: torch.device) -> foveal.UnsupportedError:
-    reasons = dict.fromkeys(
-        reason
-        for name, reason in reversed(list(explanation.reasons.items()))  # The most general first.
-        if name.startswith("cpu_") == (device.type == "cpu") and "too coarse" not in reason
-    )
-    return foveal.UnsupportedError("; ".join(reasons))
-
-
-def planned_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str:
-    """The planner's choice, which may compute in a stricter precision."""
-    explanation = foveal.explain(q, k, v, **options)
-    if explanation.kernel is None:
-        raise _refusal(explanation, q.device)
-    return explanation.kernel
-
-
-def forced_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str:
-    """The first kernel that can run the call and computes in exactly its precision."""
-    unforced = foveal.explain(q, k, v, **options)
-    for name in (unforced.kernel, *unforced.reasons):
-        forcing: Options = {**options, "kernel": name}
-        forced = foveal.explain(q, k, v, **forcing)
-        if forced.kernel and forced.precision == options["precision"]:
-            return forced.kernel
-    raise _refusal(unforced, q.device)
+from foveal._kernel_choice import forced_kernel, refusal
+from foveal._options import PRECISIONS, SharedOptions
 
 
 def backward_kernel(
@@ -51,7 +22,7 @@ def backward_kernel(
         grad_out, q, k, v, out, lse, forward_kernel=forced, **given
     )
     if explanation.kernel is None:
-        raise _refusal(explanation, q.device)
+        raise refusal(explanation, q.device)
     return explanation.kernel
 
 

@@ -26,7 +26,7 @@ class OfflineError(Exception):
     """The model is not on this machine, and cannot be fetched."""
 
 
-def _text() -> str:
+def demo_text() -> str:
     """The passage, without the credit that heads its file."""
     file = importlib.resources.files(__package__) / "demo_text.txt"
     return file.read_text(encoding="utf-8").partition("\n\n")[2]
@@ -48,7 +48,7 @@ def _load(name: str, tokens: int, local_files_only: bool) -> tuple[Any, list[int
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=local_files_only)
-    text = tokenizer(_text(), verbose=False).input_ids
+    text = tokenizer(demo_text(), verbose=False).input_ids
     if not 2 <= tokens <= len(text):
         raise CommandError(f"--tokens is {tokens}, but must be from 2 to {len(text)}.")
     model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -13,7 +13,7 @@ from torch import Tensor
 import foveal
 from foveal import _yardstick
 from foveal._cli.arguments import CommandError
-from foveal._cli.kernels import forced_kernel
+from foveal._kernel_choice import forced_kernel
 from foveal._options import Precision
 
 
@@ -78,18 +78,23 @@ def load(path: Path, device: str) -> list[Layer]:
     from safetensors.torch import load_file
 
     def unusable(reason: object) -> CommandError:
-        return CommandError(f"cannot read layers from {path}: {reason}. --save-layers writes them.")
+        return CommandError(
+            f"cannot read layers from {path}: {reason}. Each has LAYER.q, LAYER.k and LAYER.v, as "
+            "`foveal demo --save-layers` writes them."
+        )
 
-    def layer(name: str) -> Layer:
-        q, k, v = (tensors[f"{name}.{field}"].to(device) for field in "qkv")
-        scale, causal = float(tensors[f"{name}.scale"]), bool(tensors[f"{name}.causal"])
-        foveal.explain(q, k, v, scale=scale, causal=causal)  # Raises if they do not fit together.
-        return Layer(name, q, k, v, scale, causal)
+    def layer(prefix: str) -> Layer:
+        q, k, v = (tensors[prefix + field].to(device) for field in "qkv")
+        scale = tensors.get(prefix + "scale")
+        causal = bool(tensors.get(prefix + "causal", False))
+        foveal.explain(q, k, v, causal=causal)  # Raises if they do not fit together.
+        name = prefix.removesuffix(".") or path.stem
+        return Layer(name, q, k, v, q.shape[3] ** -0.5 if scale is None else float(scale), causal)
 
     try:
         tensors = load_file(path)
-        layers = [layer(key.removesuffix(".q")) for key in sorted(tensors) if key.endswith(".q")]
-    except (OSError, SafetensorError) as error:
+        layers = [layer(key[:-1]) for key in sorted(tensors) if key.rpartition(".")[2] == "q"]
+    except (OSError, SafetensorError, RuntimeError, foveal.InvalidArgumentError) as error:
         raise unusable(error) from error
     except KeyError as error:
         raise unusable(f"it has no tensor {error}") from error

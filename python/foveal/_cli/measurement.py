@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from foveal import _yardstick
-from foveal._cli import inputs, meters, passes
+from foveal import _meters, _yardstick
+from foveal._cli import inputs, passes
 from foveal._cli.arguments import CommandError
 from foveal._cli.contenders import CannotRunError, Contender
 from foveal._cli.output import first_line
@@ -76,11 +76,11 @@ def measure(
             with contender(given) as call:
                 result.kernel, run = passes.select(which, call, given)
                 result.error_percent = error_of(run())
-                result.memory_in_q = meters.peak_extra_bytes(run, device) / given.q.nbytes
-                result.burst_ms = meters.burst_ms(run, device)
+                result.memory_in_q = _meters.peak_extra_bytes(run, device) / given.q.nbytes
+                result.burst_ms = _meters.burst_ms(run, device)
                 result.burst_tflops = flops / result.burst_ms / 1e9
                 if sustained:
-                    result.sustained_ms = meters.sustained_ms(run, device)
+                    result.sustained_ms = _meters.sustained_ms(run, device)
                     result.sustained_tflops = flops / result.sustained_ms / 1e9
         except CannotRunError as reason:
             result.why_not = str(reason)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import foveal
-from foveal._cli import meters, output, shapes
+from foveal import _meters
+from foveal._cli import output, shapes
 from foveal._cli.arguments import CommandError
 from foveal._cli.info import describe_device
 from foveal.compat.sageattention import quant
@@ -54,7 +55,7 @@ def _measure(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator[_
     for name, (tensors, moved_bytes) in calls.items():
         call = functools.partial(getattr(quant, name), *tensors, tensor_layout="NHD")
         call()
-        ms = meters.burst_ms(call, device)
+        ms = _meters.burst_ms(call, device)
         yield _Timing(shape.name, name, ms, moved_bytes / ms / 1e9)
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import quantize
-from foveal._cli import meters, output, quantizer_bench, shapes
+from foveal import _meters, quantize
+from foveal._cli import output, quantizer_bench, shapes
 from foveal._cli.arguments import CommandError
 
 
@@ -50,8 +50,8 @@ def _measure(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator[_
     }
     for name, call in calls.items():
         call()
-        peak = meters.peak_extra_bytes(call, device) / q.nbytes
-        yield _Result(shape.name, name, meters.burst_ms(call, device), peak)
+        peak = _meters.peak_extra_bytes(call, device) / q.nbytes
+        yield _Result(shape.name, name, _meters.burst_ms(call, device), peak)
 
 
 def run(options: argparse.Namespace, device: str) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import typing
 from collections.abc import Iterator
 
 import torch
 
 from foveal._errors import InvalidArgumentError
-from foveal._options import Precision
+from foveal._options import PRECISIONS, Precision
+from foveal._tensors import may_be_checkpointed
 
 # Not a subclass with a default, whose instance `torch.compile` would not look at.
 _THREAD = threading.local()
@@ -23,7 +23,7 @@ def precision(precision: Precision) -> Iterator[None]:
 
     Outside any, they are "exact". Scopes nest, and one also serves as a decorator.
     """
-    if precision not in typing.get_args(Precision):
+    if precision not in PRECISIONS:
         raise InvalidArgumentError(
             f'precision: {precision!r} is none. Pass "exact", "balanced" or "fast".'
         )
@@ -42,7 +42,5 @@ def current_precision(trains: bool) -> Precision:
 
 
 def _may_be_repeated() -> bool:
-    if torch.compiler.is_dynamo_compiling():  # The graph may later run within a checkpoint.
-        return True
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return hooks is None or hooks(True) is not None
+    # A graph may later run within a checkpoint.
+    return torch.compiler.is_dynamo_compiling() or may_be_checkpointed()
