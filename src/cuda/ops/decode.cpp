@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/cache_layout.hpp"
 #include "core/decoding.hpp"
@@ -33,6 +34,19 @@ int wanted_blocks(const DecodeConfig& config, bool looks_up) {
   if (cache.keys.codes == DType::int32 && cache.values.codes == DType::int32 && channels <= 256)
     return 3;
   return cache.keys.is_wide() && cache.values.is_wide() && !looks_up && channels >= 256 ? 1 : 2;
+}
+
+double all_rows(const AttentionProblem& problem) {
+  return static_cast<double>(problem.query.batch() * problem.query.heads() *
+                             problem.query.tokens());
+}
+
+/// Of one K/V head's line, whatever the lengths.
+double most_units(const AttentionProblem& problem, const DecodeConfig& config) {
+  const auto heads = static_cast<double>(std::max<int64_t>(1, problem.key.heads()));
+  const double blocks = std::floor(all_rows(problem) / heads / config.block_rows()) +
+                        static_cast<double>(sequences_of(problem).entries());
+  return blocks * (3 + static_cast<double>(row_keys(problem)) / kDecodeTileKeys);
 }
 
 Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
@@ -69,8 +83,9 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
   const auto stretches = [&](int blocks) {
     return static_cast<int>(std::max<int64_t>(1, blocks * device.multiprocessors / heads));
   };
-  return {config, resident, stretches(resident),
-          stretches(std::min(resident, wanted_blocks(config, false))),
+  const int few = stretches(std::min(resident, wanted_blocks(config, false)));
+  const bool is_short = most_units(problem, config) <= kShortStretchUnits * few;
+  return {config, resident, is_short ? few : stretches(resident), few,
           clamped(problem.query.tokens() * problem.query.heads() / heads, 1, config.block_rows())};
 }
 
@@ -154,13 +169,7 @@ Refusal why_too_large(const AttentionProblem& problem, const DecodeConfig& confi
     if (tensor && stride_bytes(*tensor, 2) >= kMaxTokenStrideBytes)
       return refuse("the tokens of k or v are 2^30 bytes apart or more; pass a contiguous copy");
   }
-  const double rows =
-      static_cast<double>(problem.query.batch() * problem.query.heads() * problem.query.tokens());
-  const double blocks =
-      rows / static_cast<double>(std::max<int64_t>(1, problem.key.heads())) / config.block_rows() +
-      static_cast<double>(sequences_of(problem).entries());
-  const double units = blocks * (3 + static_cast<double>(row_keys(problem)) / kDecodeTileKeys);
-  if (std::max(rows, units) < kMaxLineUnits) return std::nullopt;
+  if (std::max(all_rows(problem), most_units(problem, config)) < kMaxLineUnits) return std::nullopt;
   return refuse("the call has 2^30 rows or tiles of work, or more; split the batch");
 }
 

@@ -18,6 +18,9 @@ inline constexpr int kStripRows = 8;
 /// Of the work of one K/V head. Two such counts add up within an int.
 inline constexpr int kMaxLineUnits = (1 << 30) - 1;
 
+/// Up to here, more stretches cost an H100 more in parts than they gain by hiding page look-ups.
+inline constexpr int kShortStretchUnits = 8;
+
 /// A slice of K or V in shared memory: swizzled rows of codes, then each key's coefficients.
 struct SliceLayout {
   StoredFormat format;

@@ -84,9 +84,6 @@ class Line {
   /// So that parts never outweigh the keys that they stand for.
   static constexpr int kLeastLength = larger(2, Config.row_warps);
 
-  /// Up to here, more blocks cost an H100 more in parts than they gain by hiding page look-ups.
-  static constexpr int kShortLength = 8;
-
   /// Code that is not there need not be fetched before the first key is asked for.
   static FOVEAL_DEVICE Sequences sequences_of(const DecodeParams& params) {
     Sequences sequences = params.sequences;
@@ -123,7 +120,8 @@ class Line {
 
   /// Says whether the stretch has any work.
   FOVEAL_DEVICE bool cut(int units, int stretch) {
-    const bool is_short = Config.cache.paged && units <= kShortLength * params_.short_stretches;
+    const bool is_short =
+        Config.cache.paged && units <= kShortStretchUnits * params_.short_stretches;
     length_ =
         max(kLeastLength, ceil_div(units, is_short ? params_.short_stretches : params_.stretches));
     position_ = stretch * length_;
