@@ -169,7 +169,8 @@ def attention_backward(
     if weight_scale is not None and product_scale is not None:
         unit = scale if grad_out_descale is None else scale * grad_out_descale.view(1)
         tensors["weight_scale"] = weight_scale.view(1)
-        tensors["score_scale"] = product_scale.view(1) * unit
+        # An amax of 0 makes the scale infinite, and comes with a unit of 0 if `scale` is.
+        tensors["score_scale"] = product_scale.view(1).clamp(max=2.0**126) * unit
 
     # The core's gradients are of the stored operands, and proportional to the stored grad_out.
     factor = grad_out_descale
