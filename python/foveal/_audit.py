@@ -16,7 +16,7 @@ from foveal._attention import attention, explain
 from foveal._audit_report import Audit, Measurement
 from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._kernel_choice import forced_kernel
-from foveal._meters import wall_ms
+from foveal._meters import Run, wall_ms
 from foveal._modules import RunningModule, modules_of
 from foveal._options import PRECISIONS, Precision
 from foveal._sampled_reference import reference_rows
@@ -25,7 +25,7 @@ from foveal.integrations import _calls
 from foveal.integrations._routing import SdpaMode
 
 DEFAULT_ROWS = 128
-_TIMED_CALLS = 3
+_ROUNDS = 3
 
 
 @contextlib.contextmanager
@@ -122,21 +122,28 @@ class Auditor:
         rows = torch.randperm(q.shape[2], generator=self._generator, device="cpu")[: self._rows]
         rows = rows.to(q.device)
         expected = reference_rows(q, k, v, rows, options)
-        times: dict[str | None, float] = {}
-        found = {}
+        errors, planned = {}, {}
+        calls: dict[str | None, Run] = {}
         for precision in PRECISIONS:
             own: Any = options | {"precision": precision}
-            planned = explain(q, k, v, **own).kernel
             call = functools.partial(attention, q, k, v, **own)
+            planned[precision] = explain(q, k, v, **own).kernel
+            calls.setdefault(planned[precision], call)
             try:  # The planner would quantise a longer call, so the error must be of that.
                 kernel: str | None = forced_kernel(q, k, v, own)
             except UnsupportedError:
-                kernel = planned
+                kernel = planned[precision]
             distance = float((call(kernel=kernel)[:, :, rows] - expected).norm())
             error = 100 * distance / max(float(expected.norm()), sys.float_info.min)
-            if planned not in times:
-                times[planned] = min(wall_ms(call, q.device.type) for _ in range(_TIMED_CALLS))
-            found[precision] = Measurement(
-                math.inf if math.isnan(error) else error, times[planned], str(kernel)
-            )
-        return found
+            errors[precision] = (math.inf if math.isnan(error) else error, str(kernel))
+        times = _shortest_times(calls, q.device.type)
+        return {
+            precision: Measurement(error, times[planned[precision]], kernel)
+            for precision, (error, kernel) in errors.items()
+        }
+
+
+def _shortest_times(calls: Mapping[str | None, Run], device: str) -> dict[str | None, float]:
+    """They take turns, so that a busy spell of the machine slows them alike."""
+    rounds = [{name: wall_ms(x, device) for name, x in calls.items()} for _ in range(_ROUNDS)]
+    return {name: min(times[name] for times in rounds) for name in calls}

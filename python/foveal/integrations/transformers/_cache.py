@@ -111,7 +111,7 @@ class _Layer(cache_utils.CacheLayerMixin):
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        """Before transformers 5.4 it is given the queries' positions."""
+        """transformers 5.0 gives it the queries' positions."""
         queries = query_length.shape[0] if isinstance(query_length, Tensor) else query_length
         return self._length + queries, 0
 

@@ -107,7 +107,7 @@ def _captured(function: Any, name: str) -> Any:
 
 
 def _structure_of(request: dict[str, Any]) -> Structure | None:
-    if "cache_position" in request and "q_length" not in request:  # Before transformers 5.4.
+    if "cache_position" in request and "q_length" not in request:  # As in transformers 5.0.
         queries, first_query = request["cache_position"].shape[0], request["cache_position"][0]
     else:
         queries, first_query = request["q_length"], request.get("q_offset", 0)
