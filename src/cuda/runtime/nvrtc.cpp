@@ -67,7 +67,7 @@ Nvrtc::Nvrtc() {
   api_.nvrtcVersion(&major_, &minor_);
   if (major_ < kOldestToolkit) {
     fail(ErrorCode::backend, path_.string(), " is NVRTC ", version(), ", but ", kOldestToolkit,
-         ".0 or newer is needed. Install a newer CUDA build of PyTorch.");
+         ".0 or newer is needed. Install a newer CUDA toolkit or CUDA build of PyTorch.");
   }
   int count = 0;
   api_.nvrtcGetNumSupportedArchs(&count);

@@ -50,7 +50,8 @@ void prefer_toolkit_folders(std::vector<fs::path> folders) {
 SharedLibrary open_toolkit_library(const ToolkitLibrary& wanted) {
   const std::string missing = concat(wanted.description, ", was not found:\n");
   const std::string sources = concat(
-      "It comes with every CUDA build of PyTorch, and with `pip install ", wanted.package, "`.");
+      "It comes with the CUDA toolkit, with every CUDA build of PyTorch, and with `pip install ",
+      wanted.package, "`.");
   std::string failures;
   if (const auto file = environment(wanted.variable)) {
     if (auto library = SharedLibrary::open(*file, failures)) return *library;
