@@ -165,6 +165,11 @@ class AttentionPlan {
   std::shared_ptr<const State> state_;
 };
 
+/// At least the workspace_bytes() of `largest`, and of every problem that differs from it only by
+/// having fewer batch items, sequences, queries or keys. Strides and alignments may differ too, but
+/// an axis along which a mask or a bias broadcasts must still do so. Compiles nothing.
+[[nodiscard]] size_t workspace_bound(const AttentionProblem& largest);
+
 struct KernelVerdict {
   std::string kernel;
   Precision precision = Precision::exact;  ///< The strictest promise that the kernel keeps.

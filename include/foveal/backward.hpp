@@ -65,6 +65,9 @@ class BackwardPlan {
   std::shared_ptr<const State> state_;
 };
 
+/// As for the forward pass.
+[[nodiscard]] size_t workspace_bound(const BackwardProblem& largest);
+
 [[nodiscard]] Explanation explain(const BackwardProblem& problem);
 
 }  // namespace foveal

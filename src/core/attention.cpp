@@ -39,6 +39,13 @@ void AttentionPlan::run(const AttentionBuffers& buffers, void* stream) const {
   state_->launcher->run(buffers, stream);
 }
 
+size_t workspace_bound(const AttentionProblem& largest) {
+  validate(largest);
+  const DeviceInfo& device = info_of(largest.query.device);
+  static_cast<void>(choose_kernel(largest, device));  // Throws if none can run.
+  return workspace_bound(largest, device);
+}
+
 Explanation explain(const AttentionProblem& problem) {
   validate(problem);
   return explain(problem, info_of(problem.query.device));

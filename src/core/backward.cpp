@@ -3,11 +3,27 @@
 
 #include "core/backward_planner.hpp"
 #include "core/plan_support.hpp"
+#include "core/planner.hpp"
 #include "core/validate.hpp"
 #include "core/workspace.hpp"
 
 namespace foveal {
 namespace {
+
+/// The workspace of a backward pass that first runs a forward one.
+struct RerunRoom {
+  RerunRoom(const AttentionProblem& rerun, size_t forward_bytes, size_t backward_bytes)
+      : output(layout.reserve_for<std::byte>(element_count(rerun.output) *
+                                             size_of(rerun.output.dtype))),
+        lse(layout.reserve_for<float>(element_count(lse_like(rerun.query)))),
+        forward(layout.reserve_for<std::byte>(forward_bytes)),
+        backward(layout.reserve_for<std::byte>(backward_bytes)) {}
+
+  WorkspaceLayout layout;
+  WorkspaceLayout::Part<std::byte> output;
+  WorkspaceLayout::Part<float> lse;
+  WorkspaceLayout::Part<std::byte> forward, backward;
+};
 
 /// First makes an output and a log-sum-exp that agree with its weights, in the workspace.
 class AfterRerun final : public BackwardLauncher {
@@ -15,20 +31,16 @@ class AfterRerun final : public BackwardLauncher {
   AfterRerun(const AttentionProblem& rerun, std::unique_ptr<BackwardLauncher> backward)
       : forward_(rerun),
         backward_(std::move(backward)),
-        output_(layout_.reserve_for<std::byte>(element_count(rerun.output) *
-                                               size_of(rerun.output.dtype))),
-        lse_(layout_.reserve_for<float>(element_count(lse_like(rerun.query)))),
-        forward_scratch_(layout_.reserve_for<std::byte>(forward_.workspace_bytes())),
-        backward_scratch_(layout_.reserve_for<std::byte>(backward_->workspace_bytes())) {}
+        room_(rerun, forward_.workspace_bytes(), backward_->workspace_bytes()) {}
 
-  [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
+  [[nodiscard]] size_t workspace_bytes() const override { return room_.layout.bytes(); }
 
   void run(const BackwardBuffers& given, void* stream) const override {
     BackwardBuffers buffers = given;
-    buffers.forward.output = output_.in(given.workspace);
-    buffers.forward.lse = lse_.in(given.workspace);
-    buffers.forward.workspace = forward_scratch_.in(given.workspace);
-    buffers.workspace = backward_scratch_.in(given.workspace);
+    buffers.forward.output = room_.output.in(given.workspace);
+    buffers.forward.lse = room_.lse.in(given.workspace);
+    buffers.forward.workspace = room_.forward.in(given.workspace);
+    buffers.workspace = room_.backward.in(given.workspace);
     forward_.run(buffers.forward, stream);
     backward_->run(buffers, stream);
   }
@@ -36,20 +48,27 @@ class AfterRerun final : public BackwardLauncher {
  private:
   AttentionPlan forward_;
   std::unique_ptr<BackwardLauncher> backward_;
-  WorkspaceLayout layout_;
-  WorkspaceLayout::Part<std::byte> output_;
-  WorkspaceLayout::Part<float> lse_;
-  WorkspaceLayout::Part<std::byte> forward_scratch_, backward_scratch_;
+  RerunRoom room_;
 };
 
 /// With no batch or no query heads, K, V and the terms that broadcast may still have elements.
 /// Attention over no keys writes their zeros, on any device and with any strides.
 class ZeroGradients final : public BackwardLauncher {
  public:
-  explicit ZeroGradients(const BackwardProblem& problem)
-      : plans_{fill_of(problem.key_gradient), fill_of(problem.value_gradient),
-               fill_of(column_of(problem.optional.bias)), fill_of(column_of(problem.optional.mask)),
-               fill_of(column_of(problem.optional.sinks))} {}
+  explicit ZeroGradients(const BackwardProblem& problem) {
+    const auto tensors = tensors_of(problem);
+    for (size_t i = 0; i < kTensors; ++i) {
+      if (!tensors[i].empty()) plans_[i].emplace(fill_of(tensors[i]));
+    }
+  }
+
+  [[nodiscard]] static size_t workspace_bound(const BackwardProblem& largest,
+                                              const DeviceInfo& device) {
+    size_t bytes = 0;
+    for (const TensorDesc& tensor : tensors_of(largest))
+      bytes = larger(bytes, foveal::workspace_bound(fill_of(tensor), device));
+    return bytes;
+  }
 
   [[nodiscard]] size_t workspace_bytes() const override {
     size_t bytes = 0;
@@ -81,11 +100,16 @@ class ZeroGradients final : public BackwardLauncher {
     return column;
   }
 
-  static std::optional<AttentionPlan> fill_of(const TensorDesc& tensor) {
-    if (tensor.empty()) return std::nullopt;
+  static std::array<TensorDesc, kTensors> tensors_of(const BackwardProblem& problem) {
+    const auto& optional = problem.optional;
+    return {problem.key_gradient, problem.value_gradient, column_of(optional.bias),
+            column_of(optional.mask), column_of(optional.sinks)};
+  }
+
+  static AttentionProblem fill_of(const TensorDesc& tensor) {
     TensorDesc no_keys = tensor;
     no_keys.shape[2] = 0;
-    return AttentionPlan({.query = tensor, .key = no_keys, .value = no_keys, .output = tensor});
+    return {.query = tensor, .key = no_keys, .value = no_keys, .output = tensor};
   }
 
   std::array<std::optional<AttentionPlan>, kTensors> plans_;
@@ -127,6 +151,24 @@ void BackwardPlan::run(const BackwardBuffers& buffers, void* stream) const {
   validate(state_->problem, buffers, workspace_bytes());
   check_lengths(state_->problem.forward, buffers.forward.extras, stream);
   state_->launcher->run(buffers, stream);
+}
+
+size_t workspace_bound(const BackwardProblem& largest) {
+  validate(largest);
+  const TensorDesc& query = largest.forward.query;
+  const DeviceInfo& device = info_of(query.device);
+  static_cast<void>(choose_kernel(largest, device));  // Throws if none can run.
+  const size_t zeros_bytes = ZeroGradients::workspace_bound(largest, device);
+  if (query.batch() == 0 || query.heads() == 0) return zeros_bytes;
+
+  size_t bytes = workspace_bound(largest, device);
+  if (largest.forward.precision != Precision::exact) {
+    AttentionProblem rerun = largest.forward;
+    rerun.precision = Precision::balanced;
+    rerun.kernel.clear();
+    bytes = RerunRoom(rerun, workspace_bound(rerun, device), bytes).layout.bytes();
+  }
+  return larger(bytes, zeros_bytes);
 }
 
 Explanation explain(const BackwardProblem& problem) {

@@ -45,6 +45,10 @@ class BackwardKernel {
   [[nodiscard]] virtual std::unique_ptr<BackwardLauncher> prepare(const BackwardProblem&,
                                                                   const DeviceInfo&) const = 0;
 
+  /// As Kernel::workspace_bound(). The precision, the batch and the heads are as for prepare().
+  [[nodiscard]] virtual size_t workspace_bound(const BackwardProblem& largest,
+                                               const DeviceInfo&) const = 0;
+
  private:
   std::string name_;
   DeviceKind device_kind_;

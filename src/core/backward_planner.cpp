@@ -101,4 +101,18 @@ const BackwardKernel& choose_kernel(const BackwardProblem& problem, const Device
   fail_without_kernel("attention_backward", forced, problem.forward.query, device, reasons);
 }
 
+size_t workspace_bound(const BackwardProblem& largest, const DeviceInfo& device) {
+  size_t bytes = 0;
+  BackwardProblem seen = largest;
+  for (const Precision scores : {Precision::exact, Precision::balanced}) {
+    if (scores > largest.forward.precision) break;
+    seen.forward.precision = scores;
+    for (const auto& kernel : backward_kernel_table()) {
+      if (why_not_addressed(*kernel, largest.kernel, device.device)) continue;
+      bytes = std::max(bytes, kernel->workspace_bound(seen, device));
+    }
+  }
+  return bytes;
+}
+
 }  // namespace foveal

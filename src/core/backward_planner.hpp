@@ -25,4 +25,8 @@ struct Statistics {
 [[nodiscard]] const BackwardKernel& choose_kernel(const BackwardProblem& problem,
                                                   const DeviceInfo& device);
 
+/// For a valid problem whose batch and heads are not empty: the most that any kernel which the call
+/// allows could ask for, after any forward kernel. A rerun of that is not counted.
+[[nodiscard]] size_t workspace_bound(const BackwardProblem& largest, const DeviceInfo& device);
+
 }  // namespace foveal

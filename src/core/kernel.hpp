@@ -60,6 +60,11 @@ class Kernel {
   [[nodiscard]] virtual std::unique_ptr<Launcher> prepare(const AttentionProblem&,
                                                           const DeviceInfo&) const = 0;
 
+  /// At least the workspace of its launcher for any problem that foveal::workspace_bound() covers
+  /// and that it can run, whether or not it can run `largest`, whose output is not empty. Pure.
+  [[nodiscard]] virtual size_t workspace_bound(const AttentionProblem& largest,
+                                               const DeviceInfo&) const = 0;
+
  private:
   std::string name_;
   DeviceKind device_kind_;

@@ -97,6 +97,16 @@ const Kernel& choose_kernel(const AttentionProblem& problem, const DeviceInfo& d
   fail_without_kernel("attention", forced, problem.query, device, reasons);
 }
 
+size_t workspace_bound(const AttentionProblem& largest, const DeviceInfo& device) {
+  if (largest.output.empty()) return 0;
+  size_t bytes = 0;
+  for (const auto& kernel : kernel_table()) {
+    if (why_excluded(*kernel, largest, device.device) || why_not_staged(*kernel, largest)) continue;
+    bytes = std::max(bytes, kernel->workspace_bound(largest, device));
+  }
+  return std::min(bytes, largest.workspace_limit.value_or(bytes));
+}
+
 void fail_without_kernel(const char* operation, bool forced, const TensorDesc& query,
                          const DeviceInfo& device, const std::string& reasons) {
   fail(ErrorCode::unsupported, operation, ": ",

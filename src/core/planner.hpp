@@ -19,6 +19,9 @@ namespace foveal {
 [[nodiscard]] const Kernel& choose_kernel(const AttentionProblem& problem,
                                           const DeviceInfo& device);
 
+/// For a valid problem: the most that any kernel which the call allows could ask for.
+[[nodiscard]] size_t workspace_bound(const AttentionProblem& largest, const DeviceInfo& device);
+
 // The rest serves the tables of both passes.
 
 template <class Table>

@@ -96,14 +96,22 @@ class CpuKernel final : public Kernel {
 
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
                                                   const DeviceInfo& /*device*/) const override {
-    const RoutineSet& set = *routines_of(isa_);
-    if (precision() == Precision::fast) return make_launcher(problem, *set.fast);
-    if (precision() == Precision::balanced) return make_launcher(problem, *set.balanced);
-    return make_launcher(problem,
-                         runs_in_bfloat16(set, problem) ? *set.exact_bfloat16 : *set.exact);
+    return make_launcher(problem, routines_for(problem));
+  }
+
+  [[nodiscard]] size_t workspace_bound(const AttentionProblem& largest,
+                                       const DeviceInfo& device) const override {
+    return why_not(largest, device) ? 0 : cpu::workspace_bound(largest, routines_for(largest));
   }
 
  private:
+  [[nodiscard]] const Routines& routines_for(const AttentionProblem& problem) const {
+    const RoutineSet& set = *routines_of(isa_);
+    if (precision() == Precision::fast) return *set.fast;
+    if (precision() == Precision::balanced) return *set.balanced;
+    return runs_in_bfloat16(set, problem) ? *set.exact_bfloat16 : *set.exact;
+  }
+
   CpuIsa isa_;
 };
 
@@ -131,6 +139,11 @@ class CpuDecodeKernel final : public Kernel {
     return make_launcher(problem, *routines_of(isa_)->decode);
   }
 
+  [[nodiscard]] size_t workspace_bound(const AttentionProblem& largest,
+                                       const DeviceInfo& device) const override {
+    return why_not(largest, device) ? 0 : cpu::workspace_bound(largest, *routines_of(isa_)->decode);
+  }
+
  private:
   CpuIsa isa_;
 };
@@ -152,16 +165,24 @@ class CpuBackwardKernel final : public BackwardKernel {
 
   [[nodiscard]] std::unique_ptr<BackwardLauncher> prepare(
       const BackwardProblem& problem, const DeviceInfo& /*device*/) const override {
+    return make_backward_launcher(problem, routines_for(problem));
+  }
+
+  [[nodiscard]] size_t workspace_bound(const BackwardProblem& largest,
+                                       const DeviceInfo& device) const override {
+    return why_not(largest, device) ? 0 : cpu::workspace_bound(largest, routines_for(largest));
+  }
+
+ private:
+  [[nodiscard]] const BackwardRoutines& routines_for(const BackwardProblem& problem) const {
     const RoutineSet& set = *routines_of(isa_);
     // Rounding the output's gradient would part dO · V from dO · O, which it nearly cancels.
     const bool in_bfloat16 =
         runs_in_bfloat16(set, problem.forward) && problem.output_gradient.dtype == DType::bfloat16;
     const BackwardSet& backward = in_bfloat16 ? set.backward_bfloat16 : set.backward;
-    const bool exact = problem.forward.precision == Precision::exact;
-    return make_backward_launcher(problem, exact ? *backward.exact : *backward.balanced);
+    return problem.forward.precision == Precision::exact ? *backward.exact : *backward.balanced;
   }
 
- private:
   CpuIsa isa_;
 };
 

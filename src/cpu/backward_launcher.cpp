@@ -121,12 +121,13 @@ void check_merged_rows(const BackwardProblem& problem, const BackwardBuffers& bu
 
 class CpuBackwardLauncher final : public BackwardLauncher {
  public:
-  CpuBackwardLauncher(const BackwardProblem& problem, const BackwardRoutines& routines)
+  CpuBackwardLauncher(const BackwardProblem& problem, const BackwardRoutines& routines,
+                      Shapes shapes)
       : problem_(problem),
         routines_(routines),
         heads_share_sums_(heads_share_sums(problem)),
         schedule_(problem.forward, backward_call_of(problem), routines.geometry, heads_share_sums_,
-                  layout_) {
+                  shapes, layout_) {
     const TensorDesc& query = problem.forward.query;
     // Each packed sequence, and each run of spare queries, may end in a short block.
     const i64 blocks =
@@ -187,7 +188,11 @@ class CpuBackwardLauncher final : public BackwardLauncher {
 
 std::unique_ptr<BackwardLauncher> make_backward_launcher(const BackwardProblem& problem,
                                                          const BackwardRoutines& routines) {
-  return std::make_unique<CpuBackwardLauncher>(problem, routines);
+  return std::make_unique<CpuBackwardLauncher>(problem, routines, Shapes::as_given);
+}
+
+size_t workspace_bound(const BackwardProblem& largest, const BackwardRoutines& routines) {
+  return CpuBackwardLauncher(largest, routines, Shapes::up_to_given).workspace_bytes();
 }
 
 }  // namespace foveal::cpu

@@ -11,10 +11,11 @@ namespace {
 
 class CpuLauncher final : public Launcher {
  public:
-  CpuLauncher(const AttentionProblem& problem, const Routines& routines)
+  CpuLauncher(const AttentionProblem& problem, const Routines& routines, Shapes shapes)
       : problem_(problem),
         routines_(routines),
-        schedule_(problem, call_of(problem), routines.geometry, /*ordered=*/false, layout_) {}
+        schedule_(problem, call_of(problem), routines.geometry, /*ordered=*/false, shapes,
+                  layout_) {}
 
   [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
 
@@ -75,7 +76,11 @@ class CpuLauncher final : public Launcher {
 }  // namespace
 
 std::unique_ptr<Launcher> make_launcher(const AttentionProblem& problem, const Routines& routines) {
-  return std::make_unique<CpuLauncher>(problem, routines);
+  return std::make_unique<CpuLauncher>(problem, routines, Shapes::as_given);
+}
+
+size_t workspace_bound(const AttentionProblem& largest, const Routines& routines) {
+  return CpuLauncher(largest, routines, Shapes::up_to_given).workspace_bytes();
 }
 
 }  // namespace foveal::cpu

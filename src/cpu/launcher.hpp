@@ -11,4 +11,7 @@ namespace foveal::cpu {
 [[nodiscard]] std::unique_ptr<Launcher> make_launcher(const AttentionProblem& problem,
                                                       const Routines& routines);
 
+/// As Kernel::workspace_bound().
+[[nodiscard]] size_t workspace_bound(const AttentionProblem& largest, const Routines& routines);
+
 }  // namespace foveal::cpu

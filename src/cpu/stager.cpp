@@ -28,7 +28,8 @@ class CpuStager final : public Stager {
       : problem_(as_attention(problem, stored)),
         stored_(stored),
         packing_(routines.packing),
-        schedule_(problem_, call_with({}), routines.geometry, /*ordered=*/false, layout_) {}
+        schedule_(problem_, call_with({}), routines.geometry, /*ordered=*/false, Shapes::as_given,
+                  layout_) {}
 
   [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
 

@@ -25,36 +25,52 @@ int threads_for(const AttentionProblem& problem) {
   return work < kParallelWork ? 1 : usable_threads(problem.cpu_threads);
 }
 
-Head longest_head(const AttentionProblem& problem, const Call& call) {
-  const Sequences sequences = sequences_of(problem);
-  if (!sequences.ragged()) return Heads(sequences, call)[0];
+Head longest_head(const AttentionProblem& problem, const Call& call, Shapes shapes) {
+  Sequences sequences = sequences_of(problem);
+  if (shapes == Shapes::up_to_given) {
+    sequences.band.left = sequences.band.right = Band::kUnbounded;
+  } else if (!sequences.ragged()) {
+    return Heads(sequences, call)[0];
+  }
   const int longest_lead = call.stored_key.present ? StoredHead::kTileKeys - 1 : 0;
-  return with_lead({0, 0, whole_sequence(problem)}, longest_lead);
+  return with_lead({0, 0, sequences.of_lengths(sequences.queries, sequences.keys)}, longest_lead);
+}
+
+/// The heads that are packed at once: at most 4 * kBlocksPerThread for each thread, and no more
+/// than the budget allows or the call has, but always one.
+i64 slots_for(i64 heads, const Geometry& longest, int threads, bool ordered) {
+  const auto affordable_heads = static_cast<i64>(
+      std::max<size_t>(1, kPackedBudgetBytes / std::max<size_t>(1, longest.packed_bytes)));
+  if (threads == 1 ||
+      (!ordered && heads >= kHeadsPerThread * threads && affordable_heads >= threads))
+    return threads;
+  // Twice the least, since every wave ends with idle threads.
+  const i64 wanted_heads =
+      ceil_div(2 * kBlocksPerThread * threads, std::max<i64>(1, blocks_of(longest)));
+  const i64 waves = std::max({i64{1}, heads / wanted_heads, ceil_div(heads, affordable_heads)});
+  return std::max<i64>(1, ceil_div(heads, waves));
 }
 
 }  // namespace
 
 WaveSchedule::WaveSchedule(const AttentionProblem& problem, const Call& call,
-                           GeometryOf geometry_of, bool ordered, WorkspaceLayout& layout)
+                           GeometryOf geometry_of, bool ordered, Shapes shapes,
+                           WorkspaceLayout& layout)
     : geometry_of_(geometry_of),
-      longest_(geometry_of(call, longest_head(problem, call))),
+      longest_(geometry_of(call, longest_head(problem, call, shapes))),
       threads_(threads_for(problem)),
       ordered_(ordered) {
   const i64 heads = sequence_count(problem) * call.kv_heads;
-  const auto affordable_heads = static_cast<i64>(
-      std::max<size_t>(1, kPackedBudgetBytes / std::max<size_t>(1, longest_.packed_bytes)));
-  i64 slots = threads_;
-  if (threads_ > 1 &&
-      (ordered || heads < kHeadsPerThread * threads_ || affordable_heads < threads_)) {
-    // Twice the least, since every wave ends with idle threads.
-    const i64 wanted_heads =
-        ceil_div(2 * kBlocksPerThread * threads_, std::max<i64>(1, blocks_of(longest_)));
-    const i64 waves = std::max({i64{1}, heads / wanted_heads, ceil_div(heads, affordable_heads)});
-    slots = std::max<i64>(1, ceil_div(heads, waves));
+  const size_t head_bytes = longest_.packed_bytes;
+  i64 slots = 1;
+  if (shapes == Shapes::as_given) {
+    slots = slots_for(heads, longest_, threads_, ordered);
+  } else if (threads_ > 1) {
+    slots = std::clamp<i64>(heads, 1, 4 * kBlocksPerThread * threads_);
   }
   const bool ragged = sequences_of(problem).ragged();
   wave_heads_ = ragged ? std::max(slots, kRaggedWaveHeadsPerThread * threads_) : slots;
-  packed_bytes_ = static_cast<size_t>(slots) * longest_.packed_bytes;
+  packed_bytes_ = std::min<size_t>(slots * head_bytes, std::max(head_bytes, kPackedBudgetBytes));
   packed_ = layout.reserve_for<std::byte>(packed_bytes_);
   scratch_ = layout.reserve_for<std::byte>(static_cast<size_t>(threads_) * longest_.scratch_bytes);
   wave_ = layout.reserve_for<WaveHead>(static_cast<size_t>(wave_heads_));

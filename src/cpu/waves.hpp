@@ -82,6 +82,9 @@ class Wave {
   std::byte* scratch_;
 };
 
+/// Whether a workspace is laid out for one problem, or for it and every smaller one.
+enum class Shapes { as_given, up_to_given };
+
 /// Many heads go to one thread each, which keeps a head in one core's cache and needs no barrier.
 /// Fewer are taken in waves, with all threads on each stage of a wave. The workspace is laid out
 /// for heads as long as the tensors allow, and divided among the real ones when they are known.
@@ -91,7 +94,7 @@ class WaveSchedule {
 
   /// Heads that are `ordered` never go to a thread each.
   WaveSchedule(const AttentionProblem& problem, const Call& call, GeometryOf geometry_of,
-               bool ordered, WorkspaceLayout& layout);
+               bool ordered, Shapes shapes, WorkspaceLayout& layout);
 
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] const Geometry& longest() const { return longest_; }

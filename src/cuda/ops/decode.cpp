@@ -49,7 +49,8 @@ double most_units(const AttentionProblem& problem, const DecodeConfig& config) {
   return blocks * (3 + static_cast<double>(row_keys(problem)) / kDecodeTileKeys);
 }
 
-Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
+/// For so many query rows to a K/V head.
+Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device, int64_t rows) {
   const auto& extras = problem.extras;
   DecodeConfig config{.input = problem.query.dtype,
                       .output = problem.output.dtype,
@@ -64,7 +65,6 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
                       .softcap = problem.softcap.has_value(),
                       .sinks = extras.sinks.has_value(),
                       .scaled = extras.query_scale || extras.key_scale || extras.value_scale};
-  const int64_t rows = rows_per_key_head(problem);
   const bool narrow = config.keys().padded_dim() + config.values().padded_dim() <= 320;
   config.strips = rows > kStripRows && narrow ? 2 : 1;
   config.row_warps = static_cast<int>(std::bit_ceil(static_cast<unsigned>(
@@ -87,6 +87,10 @@ Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
   const bool is_short = most_units(problem, config) <= kShortStretchUnits * few;
   return {config, resident, is_short ? few : stretches(resident), few,
           clamped(problem.query.tokens() * problem.query.heads() / heads, 1, config.block_rows())};
+}
+
+Layout layout_of(const AttentionProblem& problem, const DeviceInfo& device) {
+  return layout_of(problem, device, rows_per_key_head(problem));
 }
 
 struct Workspace {
@@ -206,6 +210,19 @@ std::unique_ptr<Launcher> DecodeKernel::prepare(const AttentionProblem& problem,
                                                 const DeviceInfo& device) const {
   const Layout layout = layout_of(problem, device);
   return std::make_unique<DecodeLauncher>(problem, layout, program_of(layout, device.sm));
+}
+
+size_t DecodeKernel::workspace_bound(const AttentionProblem& largest,
+                                     const DeviceInfo& device) const {
+  if (why_too_old(device, kTuringSm) || why_not_tuned(largest) || why_not_decoding(largest))
+    return 0;
+  // The layouts, of which those for fewer rows may have more stretches.
+  size_t bytes = 0;
+  for (int64_t rows = kStripRows;; rows *= 2) {
+    const Layout layout = layout_of(largest, device, rows);
+    bytes = std::max(bytes, Workspace(largest, layout).layout.bytes());
+    if (layout.part_rows < rows) return bytes;
+  }
 }
 
 std::vector<Program> DecodeKernel::programs(const AttentionProblem& problem,

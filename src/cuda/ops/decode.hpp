@@ -13,6 +13,7 @@ class DecodeKernel final : public GpuKernel {
   [[nodiscard]] Refusal why_slower(const AttentionProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem&,
                                                   const DeviceInfo&) const override;
+  [[nodiscard]] size_t workspace_bound(const AttentionProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::vector<Program> programs(const AttentionProblem&,
                                               const DeviceInfo&) const override;
 

@@ -27,7 +27,8 @@ int consumers_of(const ForwardConfig& config, const AttentionProblem& problem) {
     return 2;
   // A job that spans two rows of a block mask loads the tiles of both, for part of its consumers.
   const int64_t rows = config.mask_rows ? problem.mask_block[0] : 1;
-  return rows % (2 * kWarpgroupQueries) == 0 && rows % (3 * kWarpgroupQueries) != 0 ? 2 : 3;
+  return rows % (2 * kWarpgroupQueries) == 0 && rows % (3 * kWarpgroupQueries) != 0 ? 2
+                                                                                    : kMaxConsumers;
 }
 
 /// Whether GeForce cards of the architecture sum twice as fast in float16 as in FP32.

@@ -7,6 +7,8 @@
 
 namespace foveal::cuda {
 
+inline constexpr int kMaxConsumers = 3;
+
 // Each takes a configuration that has its features and precision, and completes it.
 [[nodiscard]] ForwardConfig with_hopper_tiles(ForwardConfig config, const AttentionProblem& problem,
                                               const DeviceInfo& device);

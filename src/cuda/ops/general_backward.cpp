@@ -80,6 +80,11 @@ Program GeneralBackwardLauncher::program(const BackwardProblem& problem, int sm)
                     sm);
 }
 
+GeneralBackwardLauncher::Room::Room(const BackwardProblem& problem)
+    : rows(element_count(per_row(problem.forward.query))),
+      row_terms(layout.reserve_for<float>(rows)),
+      masses(layout.reserve_for<RowMass>(needs_masses(problem) ? rows : 0)) {}
+
 GeneralBackwardLauncher::GeneralBackwardLauncher(const BackwardProblem& problem,
                                                  const DeviceInfo& device)
     : problem_(problem),
@@ -88,10 +93,7 @@ GeneralBackwardLauncher::GeneralBackwardLauncher(const BackwardProblem& problem,
       sum_(program(problem, device.sm), "foveal_general_backward", device.device.index,
            kGeneralThreads),
       sinks_(problem),
-      rows_(problem.forward.query.batch() * problem.forward.query.heads() *
-            problem.forward.query.tokens()),
-      row_terms_(workspace_.reserve_for<float>(rows_)),
-      masses_(workspace_.reserve_for<RowMass>(needs_masses(problem) ? rows_ : 0)) {}
+      room_(problem) {}
 
 void GeneralBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) const {
   const ContextScope context(problem_.forward.query.device.index);
@@ -108,8 +110,8 @@ void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* 
       .batches = forward.query.batch(),
       .output_gradient = element_view(problem_.output_gradient, buffers.output_gradient),
       .lse_gradient = view_if_any(optional.lse, buffers.optional.lse),
-      .row_terms = row_terms_.in(buffers.workspace),
-      .masses = needs_masses(problem_) ? masses_.in(buffers.workspace) : nullptr,
+      .row_terms = room_.row_terms.in(buffers.workspace),
+      .masses = needs_masses(problem_) ? room_.masses.in(buffers.workspace) : nullptr,
       .only_if = only_if,
       .score_amax = buffers.optional.score_amax,
       .merged = problem_.merged};
@@ -119,8 +121,8 @@ void GeneralBackwardLauncher::launch(const BackwardBuffers& buffers, const u32* 
     sum_.launch(general_grid(params.sum.boxes), params, queue);
   };
 
-  if (rows_ > 0) {
-    find_row_terms_.launch(general_grid(ceil_div<i64>(rows_, kGeneralWarps)), params, queue);
+  if (room_.rows > 0) {
+    find_row_terms_.launch(general_grid(ceil_div<i64>(room_.rows, kGeneralWarps)), params, queue);
   }
   if (needs_masses(problem_)) sum(SumOf::weights, per_row(forward.query), nullptr);
   sum(SumOf::query, problem_.query_gradient, buffers.query_gradient);
@@ -140,6 +142,11 @@ Refusal GeneralBackwardKernel::why_not(const BackwardProblem& problem,
 std::unique_ptr<BackwardLauncher> GeneralBackwardKernel::prepare(const BackwardProblem& problem,
                                                                  const DeviceInfo& device) const {
   return std::make_unique<GeneralBackwardLauncher>(problem, device);
+}
+
+size_t GeneralBackwardKernel::workspace_bound(const BackwardProblem& largest,
+                                              const DeviceInfo& /*device*/) const {
+  return GeneralBackwardLauncher::Room(largest).layout.bytes();
 }
 
 std::vector<Program> GeneralBackwardKernel::programs(const BackwardProblem& problem,

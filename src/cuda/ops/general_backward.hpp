@@ -10,11 +10,21 @@ namespace foveal::cuda {
 
 class GeneralBackwardLauncher final : public BackwardLauncher {
  public:
+  /// The workspace. It grows with the rows.
+  struct Room {
+    explicit Room(const BackwardProblem& problem);
+
+    i64 rows;
+    WorkspaceLayout layout;
+    WorkspaceLayout::Part<float> row_terms;
+    WorkspaceLayout::Part<RowMass> masses;
+  };
+
   GeneralBackwardLauncher(const BackwardProblem& problem, const DeviceInfo& device);
 
   [[nodiscard]] static Program program(const BackwardProblem& problem, int sm);
 
-  [[nodiscard]] size_t workspace_bytes() const override { return workspace_.bytes(); }
+  [[nodiscard]] size_t workspace_bytes() const override { return room_.layout.bytes(); }
   void run(const BackwardBuffers& buffers, void* stream) const override;
 
   /// With `only_if`, it replaces another kernel's gradients if that word on the device is not 0.
@@ -25,10 +35,7 @@ class GeneralBackwardLauncher final : public BackwardLauncher {
   BackwardProblem problem_;
   Function find_row_terms_, sum_;
   SinkGradient sinks_;
-  i64 rows_;
-  WorkspaceLayout workspace_;
-  WorkspaceLayout::Part<float> row_terms_;
-  WorkspaceLayout::Part<RowMass> masses_;
+  Room room_;
 };
 
 class GeneralBackwardKernel final : public GpuBackwardKernel {
@@ -39,6 +46,7 @@ class GeneralBackwardKernel final : public GpuBackwardKernel {
                                 const DeviceInfo& device) const override;
   [[nodiscard]] std::unique_ptr<BackwardLauncher> prepare(const BackwardProblem& problem,
                                                           const DeviceInfo& device) const override;
+  [[nodiscard]] size_t workspace_bound(const BackwardProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::vector<Program> programs(const BackwardProblem&,
                                               const DeviceInfo&) const override;
 

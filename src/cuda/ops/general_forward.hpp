@@ -15,6 +15,9 @@ class GeneralForwardKernel final : public GpuKernel {
                                    const DeviceInfo& device) const override;
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem& problem,
                                                   const DeviceInfo& device) const override;
+  [[nodiscard]] size_t workspace_bound(const AttentionProblem&, const DeviceInfo&) const override {
+    return 0;
+  }
   [[nodiscard]] std::vector<Program> programs(const AttentionProblem&,
                                               const DeviceInfo&) const override;
 

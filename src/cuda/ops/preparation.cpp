@@ -48,8 +48,31 @@ Program widening_program(DType input, int sm) {
           concat("sm_", sm)};
 }
 
+Preparation::Room::Room(const AttentionProblem& problem, const PrepareConfig& config,
+                        const SequenceBounds& bounds, WorkspaceLayout& layout) {
+  const size_t heads = problem.key.heads() * bounds.entries;
+  const size_t tiles = problem.key.heads() * bounds.most[kTiles];
+  const size_t spans = problem.key.heads() * bounds.most[kSpans];
+  const size_t dim = config.tile_dim();
+  summaries = layout.reserve_for<ChannelSummary>(spans * config.operands() * dim);
+  counts = layout.reserve_for<HeadCounts>(heads);
+  if (config.values == ValueWork::reach) reaches = layout.reserve_for<HeadReach>(heads);
+  const bool with_values = config.values == ValueWork::quantize;
+  if (with_values) code_sums = layout.reserve_for<float>(spans * dim);
+  if (config.staged) return;
+  if (config.with_keys) {
+    key_codes = layout.reserve_for<u8>(tiles * kTileKeys * dim);
+    key_scales = layout.reserve_for<float>(tiles * kKeyScalesPerTile);
+    key_means = layout.reserve_for<float>(heads * dim);
+  }
+  if (with_values) {
+    value_codes = layout.reserve_for<u8>(tiles * value_tile_bytes(config.value_dim));
+    value_channels = layout.reserve_for<ChannelMap>(heads * dim);
+  }
+}
+
 Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& config,
-                         const SequenceBounds& bounds, WorkspaceLayout& layout)
+                         const SequenceBounds& bounds, const Room& room)
     : summarize_(program_of(config, sm_of(problem.key)), "foveal_summarize",
                  problem.key.device.index, config.threads()),
       encode_(program_of(config, sm_of(problem.key)), "foveal_encode", problem.key.device.index,
@@ -57,34 +80,17 @@ Preparation::Preparation(const AttentionProblem& problem, const PrepareConfig& c
       params_{.key = view_of(problem.key),
               .value = view_of(problem.value),
               .all_spans = static_cast<int>(problem.key.heads() * bounds.most[kSpans])},
-      blocks_(params_.all_spans * config.operands()) {
-  const size_t heads = problem.key.heads() * bounds.entries;
-  const size_t tiles = problem.key.heads() * bounds.most[kTiles];
-  const size_t dim = config.tile_dim();
-  summaries_ = layout.reserve_for<ChannelSummary>(blocks_ * dim);
-  counts_ = layout.reserve_for<HeadCounts>(heads);
-  if (config.values == ValueWork::reach) reaches_ = layout.reserve_for<HeadReach>(heads);
-  const bool with_values = config.values == ValueWork::quantize;
-  if (with_values) code_sums_ = layout.reserve_for<float>(params_.all_spans * dim);
-  if (config.staged) return;
-  if (config.with_keys) {
-    key_codes_ = layout.reserve_for<u8>(tiles * kTileKeys * dim);
-    key_scales_ = layout.reserve_for<float>(tiles * kKeyScalesPerTile);
-    key_means_ = layout.reserve_for<float>(heads * dim);
-  }
-  if (with_values) {
-    value_codes_ = layout.reserve_for<u8>(tiles * value_tile_bytes(config.value_dim));
-    value_channels_ = layout.reserve_for<ChannelMap>(heads * dim);
-  }
-}
+      blocks_(params_.all_spans * config.operands()),
+      room_(room) {}
 
 QuantizedOperands Preparation::launch(const AttentionBuffers& buffers, const Findings& findings,
                                       LaunchQueue& queue, const StoredCache& cache) const {
   void* workspace = buffers.workspace;
   const QuantizedOperands results{
-      {key_codes_.in(workspace), key_scales_.in(workspace), key_means_.in(workspace)},
-      {value_codes_.in(workspace), value_channels_.in(workspace)},
-      reaches_.in(workspace)};
+      {room_.key_codes.in(workspace), room_.key_scales.in(workspace),
+       room_.key_means.in(workspace)},
+      {room_.value_codes.in(workspace), room_.value_channels.in(workspace)},
+      room_.reaches.in(workspace)};
   launch_into(results, buffers, findings, queue, cache);
   return results;
 }
@@ -98,9 +104,9 @@ void Preparation::launch_into(const QuantizedOperands& results, const AttentionB
   params.value = at_address(params.value, buffers.value);
   params.table = findings.table;
   params.seen = findings.seen;
-  params.summaries = summaries_.in(buffers.workspace);
-  params.code_sums = code_sums_.in(buffers.workspace);
-  params.counts = counts_.in(buffers.workspace);
+  params.summaries = room_.summaries.in(buffers.workspace);
+  params.code_sums = room_.code_sums.in(buffers.workspace);
+  params.counts = room_.counts.in(buffers.workspace);
   params.reaches = results.reaches;
   params.quantized_keys = results.keys;
   params.quantized_values = results.values;
@@ -108,7 +114,12 @@ void Preparation::launch_into(const QuantizedOperands& results, const AttentionB
   encode_.launch(blocks_, params, queue);
 }
 
-Widening::Widening(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout)
+Widening::Room Widening::reserve(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout) {
+  return layout.reserve_for<u8>(size_of(DType::float16) * tensor.batch() * tensor.heads() * tokens *
+                                tensor.dim());
+}
+
+Widening::Widening(const TensorDesc& tensor, int tokens, Room room)
     : widen_(widening_program(tensor.dtype, sm_of(tensor)), "foveal_widen", tensor.device.index,
              kWidenThreads),
       result_{.dtype = DType::float16,
@@ -120,7 +131,7 @@ Widening::Widening(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout
               .keys = tokens,
               .dim = static_cast<int>(tensor.dim()),
               .tokens = tensor.batch() * tensor.heads() * tokens},
-      copy_(layout.reserve_for<u8>(2 * params_.tokens * params_.dim)) {}
+      copy_(room) {}
 
 const void* Widening::launch(const void* tensor, void* workspace, LaunchQueue& queue) const {
   WidenParams params = params_;

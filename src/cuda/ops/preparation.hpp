@@ -18,9 +18,22 @@ struct QuantizedOperands {
 /// K, V or both to 8 bits.
 class Preparation {
  public:
+  /// Its parts of the workspace.
+  struct Room {
+    Room(const AttentionProblem& problem, const PrepareConfig& config, const SequenceBounds& bounds,
+         WorkspaceLayout& layout);
+
+    WorkspaceLayout::Part<ChannelSummary> summaries;
+    WorkspaceLayout::Part<HeadCounts> counts;
+    WorkspaceLayout::Part<HeadReach> reaches;
+    WorkspaceLayout::Part<u8> key_codes, value_codes;
+    WorkspaceLayout::Part<float> key_scales, key_means, code_sums;
+    WorkspaceLayout::Part<ChannelMap> value_channels;
+  };
+
   /// The bounds must allow for at least one tile.
   Preparation(const AttentionProblem& problem, const PrepareConfig& config,
-              const SequenceBounds& bounds, WorkspaceLayout& layout);
+              const SequenceBounds& bounds, const Room& room);
 
   /// The device's context must be current.
   [[nodiscard]] QuantizedOperands launch(const AttentionBuffers& buffers, const Findings& findings,
@@ -35,18 +48,17 @@ class Preparation {
   Function encode_;
   PrepareParams params_;  ///< Without addresses.
   unsigned blocks_;
-  WorkspaceLayout::Part<ChannelSummary> summaries_;
-  WorkspaceLayout::Part<HeadCounts> counts_;
-  WorkspaceLayout::Part<HeadReach> reaches_;
-  WorkspaceLayout::Part<u8> key_codes_, value_codes_;
-  WorkspaceLayout::Part<float> key_scales_, key_means_, code_sums_;
-  WorkspaceLayout::Part<ChannelMap> value_channels_;
+  Room room_;
 };
 
 /// The first tokens of an FP8 tensor to float16.
 class Widening {
  public:
-  Widening(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout);
+  using Room = WorkspaceLayout::Part<u8>;
+
+  [[nodiscard]] static Room reserve(const TensorDesc& tensor, int tokens, WorkspaceLayout& layout);
+
+  Widening(const TensorDesc& tensor, int tokens, Room room);
 
   [[nodiscard]] const TensorDesc& result() const { return result_; }
 
@@ -57,7 +69,7 @@ class Widening {
   Function widen_;
   TensorDesc result_;
   WidenParams params_;  ///< Without addresses.
-  WorkspaceLayout::Part<u8> copy_;
+  Room copy_;
 };
 
 }  // namespace foveal::cuda

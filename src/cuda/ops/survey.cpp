@@ -42,12 +42,30 @@ SeenConfig seen_config_of(const AttentionProblem& problem) {
           type(extras.bias)};
 }
 
-}  // namespace
+bool reads_every_row(const SeenConfig& config) {
+  return config.mask_reading == Reading::every_row || config.bias_reading == Reading::every_row;
+}
 
-SequenceBounds SequenceBounds::of(const AttentionProblem& problem, int block_queries) {
+/// The K/V heads that may see different keys, and the query heads to read for each.
+struct SeenHeads {
+  int count = 1, group_size = 1;
+};
+
+SeenHeads seen_heads_of(const AttentionProblem& problem) {
+  if (!varies_along(problem.extras.mask, 1) && !varies_along(problem.extras.bias, 1)) return {};
+  return {static_cast<int>(problem.key.heads()),
+          static_cast<int>(problem.query.heads() / problem.key.heads())};
+}
+
+/// Of the rows that decide which keys of a tile are seen.
+int most_splits_of(const AttentionProblem& problem) {
+  return ceil_div(static_cast<int>(problem.query.tokens()), 512);
+}
+
+/// If `ragged`, the sequences may have any lengths that the tensors have room for.
+SequenceBounds bounds_of(const AttentionProblem& problem, int block_queries, bool ragged) {
   const Sequences sequences = sequences_of(problem);
   const Sequence whole = whole_sequence(problem);
-  const bool ragged = is_listed(problem);
   const int keys = ragged ? sequences.keys : whole.mask.keys;
   const auto splits = [&](int run_keys) {
     return ragged ? sequences.key_offsets.present || sequences.key_starts.present ||
@@ -83,6 +101,16 @@ SequenceBounds SequenceBounds::of(const AttentionProblem& problem, int block_que
   spans =
       std::min(with_keys * kMaxSpans, (tiles + with_keys * (kMinSpanTiles - 1)) / kMinSpanTiles);
   return bounds;
+}
+
+}  // namespace
+
+SequenceBounds SequenceBounds::of(const AttentionProblem& problem, int block_queries) {
+  return bounds_of(problem, block_queries, is_listed(problem));
+}
+
+SequenceBounds SequenceBounds::up_to(const AttentionProblem& largest, int block_queries) {
+  return bounds_of(largest, block_queries, /*ragged=*/true);
 }
 
 bool has_mask_rows(const AttentionProblem& problem) {
@@ -126,9 +154,29 @@ std::vector<Program> Survey::programs(const AttentionProblem& problem, int sm) {
   return programs;
 }
 
-Survey::Survey(const AttentionProblem& problem, int block_queries, int workers,
-               WorkspaceLayout& layout)
-    : block_units_(ceil_div(block_queries, MaskSummary::kTileQueries)), workers_(workers) {
+Survey::Room::Room(const AttentionProblem& problem, const SequenceBounds& bounds,
+                   WorkspaceLayout& layout) {
+  if (bounds.ragged || bounds.with_seen) tickets = layout.reserve_for<Tickets>(1);
+  if (bounds.ragged) entries = layout.reserve_for<TiledSequence>(bounds.entries + 1);
+  if (!bounds.with_seen) return;
+  const SeenHeads heads = seen_heads_of(problem);
+  const i64 tiles = bounds.most[kTiles] * heads.count;
+  seen = layout.reserve_for<KeyBits>(tiles);
+  if (reads_every_row(seen_config_of(problem))) {
+    // Not the very number of blocks, which may fall as the columns grow.
+    const i64 columns = tiles * heads.group_size;
+    parts = layout.reserve_for<KeyBits>(
+        std::max(columns, std::min(kSeenBlocks, columns * most_splits_of(problem))));
+  }
+  const auto& extras = problem.extras;
+  if (extras.mask && needs_summary(problem) && !extras.mask_summary)
+    summary = layout.reserve_for<u8>(summary_of(*extras.mask, problem.mask_block).bytes());
+}
+
+Survey::Survey(const AttentionProblem& problem, int block_queries, int workers, const Room& room)
+    : block_units_(ceil_div(block_queries, MaskSummary::kTileQueries)),
+      workers_(workers),
+      room_(room) {
   const SequenceBounds bounds = SequenceBounds::of(problem, block_queries);
   const int device = problem.query.device.index;
   const int sm = device_info(device).sm;
@@ -139,28 +187,21 @@ Survey::Survey(const AttentionProblem& problem, int block_queries, int workers,
   std::ranges::transform(table.alike.sizes, table.alike_sizes,
                          [](int size) { return Divisor(std::max(size, 1)); });
 
-  if (bounds.ragged || bounds.with_seen) tickets_ = layout.reserve_for<Tickets>(1);
-  if (bounds.ragged) {
-    entries_ = layout.reserve_for<TiledSequence>(bounds.entries + 1);
-    list_.emplace(list_program(sm), "foveal_list", device, kSurveyThreads);
-  }
+  if (bounds.ragged) list_.emplace(list_program(sm), "foveal_list", device, kSurveyThreads);
   if (!bounds.with_seen) return;
 
   const auto& extras = problem.extras;
-  const bool by_head = varies_along(extras.mask, 1) || varies_along(extras.bias, 1);
-  findings_.seen.heads = by_head ? static_cast<int>(problem.key.heads()) : 1;
-  group_size_ = by_head ? static_cast<int>(problem.query.heads() / problem.key.heads()) : 1;
-  seen_tiles_ = static_cast<int>(bounds.most[kTiles] * findings_.seen.heads);
-  seen_ = layout.reserve_for<KeyBits>(seen_tiles_);
+  const SeenHeads heads = seen_heads_of(problem);
+  findings_.seen.heads = heads.count;
+  group_size_ = heads.group_size;
+  seen_tiles_ = static_cast<int>(bounds.most[kTiles] * heads.count);
   seen_blocks_ = seen_tiles_;
   const SeenConfig config = seen_config_of(problem);
-  if (config.mask_reading == Reading::every_row || config.bias_reading == Reading::every_row) {
+  if (reads_every_row(config)) {
     // A key that no query sees takes every row to rule out.
     const i64 columns = std::max<i64>(1, i64{seen_tiles_} * group_size_);
-    splits_ =
-        clamped(kSeenBlocks / columns, 1, ceil_div(static_cast<int>(problem.query.tokens()), 512));
+    splits_ = clamped(kSeenBlocks / columns, 1, most_splits_of(problem));
     seen_blocks_ *= group_size_ * splits_;
-    parts_ = layout.reserve_for<KeyBits>(seen_blocks_);
     join_seen_.emplace(program_of(config, sm), "foveal_join_seen", device, kSurveyThreads);
   }
   // Most blocks end after their first rows, so many blocks are better small.
@@ -169,20 +210,17 @@ Survey::Survey(const AttentionProblem& problem, int block_queries, int workers,
                      many ? kSurveyThreads / 4 : kSurveyThreads);
   if (!extras.mask || !needs_summary(problem)) return;
   findings_.summary = summary_of(*extras.mask, problem.mask_block);
-  if (!extras.mask_summary) {
-    summary_ = layout.reserve_for<u8>(findings_.summary.bytes());
-    summarizer_.emplace(extras.mask->dtype, device);
-  }
+  if (!extras.mask_summary) summarizer_.emplace(extras.mask->dtype, device);
 }
 
 Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers& buffers,
                         LaunchQueue& queue) const {
   Findings findings = findings_;
   if (!list_ && !find_seen_) return findings;
-  findings.tickets = tickets_.in(buffers.workspace);
+  findings.tickets = room_.tickets.in(buffers.workspace);
   const auto heads = static_cast<int>(problem.query.heads());
   if (list_) {
-    findings.table.entries = entries_.in(buffers.workspace);
+    findings.table.entries = room_.entries.in(buffers.workspace);
     list_->launch(1,
                   ListParams{sequences_of(problem, buffers.extras), findings.table, tiling_,
                              findings.tickets, heads, block_units_, workers_},
@@ -192,16 +230,16 @@ Findings Survey::launch(const AttentionProblem& problem, const AttentionBuffers&
 
   const ScoreTerms terms = score_terms_of(problem, buffers.extras);
   if (summarizer_) {
-    findings.summary.data = summary_.in(buffers.workspace);
+    findings.summary.data = room_.summary.in(buffers.workspace);
     summarizer_->launch(findings.summary, terms.mask, queue);
   } else if (findings.summary.tiles() > 0) {
     findings.summary.data = static_cast<u8*>(const_cast<void*>(buffers.extras.mask_summary));
   }
-  findings.seen.bits = seen_.in(buffers.workspace);
+  findings.seen.bits = room_.seen.in(buffers.workspace);
   if (seen_blocks_ == 0) return findings;
   const SeenParams params{
       findings.table, findings.seen, findings.tickets, findings.summary,
-      terms,          group_size_,   splits_,          parts_.in(buffers.workspace),
+      terms,          group_size_,   splits_,          room_.parts.in(buffers.workspace),
       seen_tiles_};
   find_seen_->launch(seen_blocks_, params, queue);
   if (join_seen_)

@@ -22,6 +22,8 @@ struct SequenceBounds {
   std::array<int64_t, kUnits> most;  ///< Units of all sequences, for one head.
 
   [[nodiscard]] static SequenceBounds of(const AttentionProblem& problem, int block_queries);
+  /// No count is less than that of a problem with fewer sequences, queries or keys.
+  [[nodiscard]] static SequenceBounds up_to(const AttentionProblem& largest, int block_queries);
 };
 
 /// Whether the mask is boolean, and differs between the queries that read one key.
@@ -39,8 +41,18 @@ struct Findings {
 
 class Survey {
  public:
+  /// Its parts of the workspace.
+  struct Room {
+    Room(const AttentionProblem& problem, const SequenceBounds& bounds, WorkspaceLayout& layout);
+
+    WorkspaceLayout::Part<TiledSequence> entries;
+    WorkspaceLayout::Part<KeyBits> seen, parts;
+    WorkspaceLayout::Part<u8> summary;
+    WorkspaceLayout::Part<Tickets> tickets;
+  };
+
   /// The attention kernel has `workers`, which take blocks of so many queries.
-  Survey(const AttentionProblem& problem, int block_queries, int workers, WorkspaceLayout& layout);
+  Survey(const AttentionProblem& problem, int block_queries, int workers, const Room& room);
 
   [[nodiscard]] static std::vector<Program> programs(const AttentionProblem& problem, int sm);
 
@@ -56,10 +68,7 @@ class Survey {
   unsigned seen_blocks_ = 0;
   std::optional<Function> list_, find_seen_, join_seen_;
   std::optional<MaskSummarizer> summarizer_;
-  WorkspaceLayout::Part<TiledSequence> entries_;
-  WorkspaceLayout::Part<KeyBits> seen_, parts_;
-  WorkspaceLayout::Part<u8> summary_;
-  WorkspaceLayout::Part<Tickets> tickets_;
+  Room room_;
 };
 
 }  // namespace foveal::cuda

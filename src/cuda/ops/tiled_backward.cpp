@@ -89,6 +89,13 @@ std::unique_ptr<BackwardLauncher> TiledBackwardKernel::prepare(const BackwardPro
       problem, backward_config_of(family_, problem, device), device);
 }
 
+size_t TiledBackwardKernel::workspace_bound(const BackwardProblem& largest,
+                                            const DeviceInfo& device) const {
+  if (why_not_on(device, family_, kAmpereSm) || why_not_tuned(largest.forward)) return 0;
+  return TiledBackwardLauncher::workspace_bound(largest,
+                                                backward_config_of(family_, largest, device));
+}
+
 std::vector<Program> TiledBackwardKernel::programs(const BackwardProblem& problem,
                                                    const DeviceInfo& device) const {
   return programs_of(backward_config_of(family_, problem, device), problem, device);

@@ -14,6 +14,7 @@ class TiledBackwardKernel final : public GpuBackwardKernel {
   [[nodiscard]] bool repeats_int8_scores(const BackwardProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::unique_ptr<BackwardLauncher> prepare(const BackwardProblem&,
                                                           const DeviceInfo&) const override;
+  [[nodiscard]] size_t workspace_bound(const BackwardProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::vector<Program> programs(const BackwardProblem&,
                                               const DeviceInfo&) const override;
 

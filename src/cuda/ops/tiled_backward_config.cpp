@@ -31,14 +31,14 @@ BackwardConfig with_stages(BackwardConfig config, const DeviceInfo& device) {
   return config;
 }
 
+}  // namespace
+
 /// Half the bytes of atomics gain 6% on an H100; wide heads have few to begin with. Each tile of
 /// keys rounds the sum once: 256 of them err by 0.25%, and by 2.3% if all add the same.
-bool takes_short_sums(const ForwardConfig& call, const AttentionProblem& problem) {
+bool takes_short_sums(const ForwardConfig& call, int64_t keys) {
   constexpr int kMaxKeys = 256 * kTileKeys;
-  return call.int8_scores && call.tile_dim() <= 128 && problem.key.tokens() <= kMaxKeys;
+  return call.int8_scores && call.tile_dim() <= 128 && keys <= kMaxKeys;
 }
-
-}  // namespace
 
 BackwardConfig backward_config_of(Family family, const BackwardProblem& problem,
                                   const DeviceInfo& device) {
@@ -63,7 +63,7 @@ BackwardConfig backward_config_of(Family family, const BackwardProblem& problem,
                       .mask_gradient = problem.optional.mask && call.mask.present(),
                       .score_amax = problem.optional.score_amax.has_value(),
                       .deterministic = problem.deterministic,
-                      .short_sums = takes_short_sums(call, problem.forward),
+                      .short_sums = takes_short_sums(call, problem.forward.key.tokens()),
                       .fp8_sums = call.on_hopper() && problem.optional.weight_scale,
                       .sums_values = lasting <= kMaxLastingRegisters},
                      device);

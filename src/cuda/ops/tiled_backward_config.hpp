@@ -12,6 +12,9 @@
 
 namespace foveal::cuda {
 
+/// Whether dQ is summed in 16 bits.
+[[nodiscard]] bool takes_short_sums(const ForwardConfig& call, int64_t keys);
+
 /// The launch that sums dK, and dV too if both fit in registers.
 [[nodiscard]] BackwardConfig backward_config_of(Family family, const BackwardProblem& problem,
                                                 const DeviceInfo& device);

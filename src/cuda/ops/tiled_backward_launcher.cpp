@@ -35,44 +35,57 @@ int cached_heads_of(const AttentionProblem& call, const DeviceInfo& device) {
 
 }  // namespace
 
+TiledBackwardLauncher::Room::Room(const BackwardProblem& problem, const BackwardConfig& config,
+                                  const SequenceBounds& bounds)
+    : slots(problem.forward.query.heads() * bounds.most[kBlocks]),
+      survey(problem.forward, bounds, layout),
+      row_terms(layout.reserve_for<float>(slots * config.row_terms() * config.tile_queries())),
+      query_sums(layout.reserve_for<u8>(slots * config.sum_bytes())) {
+  if (const auto prepared = preparation_of(config))
+    preparation.emplace(problem.forward, *prepared, bounds, layout);
+  if (config.with_codes()) query_codes = layout.reserve_for<u8>(slots * config.code_bytes());
+  if (config.call.fp8_scores) copied_queries = layout.reserve_for<u8>(slots * config.copy_bytes());
+  if (config.short_sums) sum_factors = layout.reserve_for<float>(slots * config.tile_queries());
+  if (config.copies_gradient())
+    copied_gradients = layout.reserve_for<u8>(slots * config.copy_bytes());
+  if (problem.deterministic)
+    turns = layout.reserve_for<u32>(slots * (kBackwardConsumerThreads / 32) + 1);
+  if (problem.optional.sinks)
+    plain_row_terms = layout.reserve_for<float>(element_count(lse_like(problem.forward.query)));
+  if (has_added_term(problem.forward)) {
+    coarse = layout.reserve_for<u32>(1);
+    fallback = layout.reserve_for<u8>(GeneralBackwardLauncher::Room(problem).layout.bytes());
+  }
+}
+
 TiledBackwardLauncher::TiledBackwardLauncher(const BackwardProblem& problem,
                                              const BackwardConfig& config, const DeviceInfo& device)
     : problem_(problem),
       config_(config),
       bounds_(SequenceBounds::of(problem.forward, config_.tile_queries())),
       cached_heads_(cached_heads_of(problem.forward, device)),
-      slots_(problem.forward.query.heads() * bounds_.most[kBlocks]),
-      survey_(problem.forward, config_.tile_queries(), device.multiprocessors, layout_),
+      room_(problem, config_, bounds_),
+      survey_(problem.forward, config_.tile_queries(), device.multiprocessors, room_.survey),
       clear_(program_of(config_, device.sm), "foveal_clear", device.device.index, kClearThreads),
       start_(program_of(config_, device.sm), "foveal_start_slot", device.device.index,
              kBackwardConsumerThreads),
       loops_{loop_of(config_, device)},
       finish_(program_of(config_, device.sm), "foveal_finish_slot", device.device.index,
-              kBackwardConsumerThreads),
-      row_terms_(layout_.reserve_for<float>(slots_ * config_.row_terms() * config_.tile_queries())),
-      query_sums_(layout_.reserve_for<u8>(slots_ * config_.sum_bytes())) {
+              kBackwardConsumerThreads) {
   if (!config_.sums_values) loops_.push_back(loop_of(values_config_of(config_, device), device));
-  if (const auto preparation = preparation_of(config_))
-    preparation_.emplace(problem.forward, *preparation, bounds_, layout_);
-  if (config_.with_codes()) query_codes_ = layout_.reserve_for<u8>(slots_ * config_.code_bytes());
-  if (config_.call.fp8_scores)
-    copied_queries_ = layout_.reserve_for<u8>(slots_ * config_.copy_bytes());
-  if (config_.short_sums)
-    sum_factors_ = layout_.reserve_for<float>(slots_ * config_.tile_queries());
-  if (config_.copies_gradient())
-    copied_gradients_ = layout_.reserve_for<u8>(slots_ * config_.copy_bytes());
-  if (problem.deterministic)
-    turns_ = layout_.reserve_for<u32>(slots_ * (kBackwardConsumerThreads / 32) + 1);
-  if (problem.optional.sinks) {
-    const TensorDesc& query = problem.forward.query;
-    plain_row_terms_ = layout_.reserve_for<float>(query.batch() * query.heads() * query.tokens());
-    sink_gradient_.emplace(problem);
-  }
-  if (has_added_term(problem.forward)) {
-    coarse_ = layout_.reserve_for<u32>(1);
-    fallback_workspace_ =
-        layout_.reserve_for<u8>(fallback_.emplace(problem, device).workspace_bytes());
-  }
+  if (const auto preparation = preparation_of(config_); preparation && room_.preparation)
+    preparation_.emplace(problem.forward, *preparation, bounds_, *room_.preparation);
+  if (problem.optional.sinks) sink_gradient_.emplace(problem);
+  if (has_added_term(problem.forward)) fallback_.emplace(problem, device);
+}
+
+size_t TiledBackwardLauncher::workspace_bound(const BackwardProblem& largest,
+                                              const BackwardConfig& config) {
+  const SequenceBounds bounds = SequenceBounds::up_to(largest.forward, config.tile_queries());
+  BackwardConfig for_few_keys = config;
+  for_few_keys.short_sums = takes_short_sums(config.call, /*keys=*/1);
+  return std::max(Room(largest, config, bounds).layout.bytes(),
+                  Room(largest, for_few_keys, bounds).layout.bytes());
 }
 
 void TiledBackwardLauncher::clear(const TensorDesc& tensor, void* address,
@@ -126,7 +139,7 @@ void TiledBackwardLauncher::sum_over_keys(const BackwardBuffers& buffers, const 
       .key = at_address(view_of(call.key), given.key),
       .value = at_address(view_of(call.value), given.value),
       .input_scales = input_scales_of(call, buffers),
-      .coarse = fallback_ ? coarse_.in(buffers.workspace) : nullptr,
+      .coarse = fallback_ ? room_.coarse.in(buffers.workspace) : nullptr,
       .query = at_address(view_of(call.query), given.query),
       .output_gradient = at_address(view_of(problem_.output_gradient), buffers.output_gradient)};
   for (const Function& loop : loops_)
@@ -150,15 +163,16 @@ void TiledBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) co
   if (problem_.optional.bias) clear(*problem_.optional.bias, buffers.optional.bias, queue);
   if (problem_.optional.mask) clear(*problem_.optional.mask, buffers.optional.mask, queue);
 
-  u32* coarse = fallback_ ? coarse_.in(buffers.workspace) : nullptr;
+  u32* coarse = fallback_ ? room_.coarse.in(buffers.workspace) : nullptr;
   if (fallback_) clear({.dtype = DType::float32, .shape = {1, 1, 1, 1}}, coarse, queue);
 
   const SlotParams params{
       .table = findings.table,
-      .slots = {row_terms_.in(buffers.workspace), query_codes_.in(buffers.workspace),
-                copied_gradients_.in(buffers.workspace), query_sums_.in(buffers.workspace),
-                sum_factors_.in(buffers.workspace), turns_.in(buffers.workspace), slots_,
-                copied_queries_.in(buffers.workspace)},
+      .slots = {room_.row_terms.in(buffers.workspace), room_.query_codes.in(buffers.workspace),
+                room_.copied_gradients.in(buffers.workspace),
+                room_.query_sums.in(buffers.workspace), room_.sum_factors.in(buffers.workspace),
+                room_.turns.in(buffers.workspace), room_.slots,
+                room_.copied_queries.in(buffers.workspace)},
       .query = at_address(view_of(call.query), buffers.forward.query),
       .output = at_address(view_of(call.output), buffers.forward.output),
       .output_gradient = at_address(view_of(problem_.output_gradient), buffers.output_gradient),
@@ -169,19 +183,19 @@ void TiledBackwardLauncher::run(const BackwardBuffers& buffers, void* stream) co
       .group_size = Divisor(static_cast<int>(call.query.heads() / call.key.heads())),
       .lse = buffers.forward.lse,
       .lse_gradient = view_if_any(problem_.optional.lse, buffers.optional.lse),
-      .plain_row_terms = sink_gradient_ ? plain_row_terms_.in(buffers.workspace) : nullptr,
+      .plain_row_terms = sink_gradient_ ? room_.plain_row_terms.in(buffers.workspace) : nullptr,
       .coarse = coarse,
       .queries = static_cast<int>(call.query.tokens()),
       .scale = ScoreScale::of(static_cast<float>(scale_of(call))),
       .input_scales = input_scales_of(call, buffers)};
-  start_.launch(static_cast<unsigned>(slots_), params, queue);
+  start_.launch(static_cast<unsigned>(room_.slots), params, queue);
   if (bounds_.most[kTiles] > 0)
     sum_over_keys(buffers, findings, quantized.keys, params.slots, queue);
-  finish_.launch(static_cast<unsigned>(slots_), params, queue);
+  finish_.launch(static_cast<unsigned>(room_.slots), params, queue);
   if (sink_gradient_) sink_gradient_->launch(problem_, buffers, {params.plain_row_terms}, queue);
   if (fallback_) {
     BackwardBuffers again = buffers;
-    again.workspace = fallback_workspace_.in(buffers.workspace);
+    again.workspace = room_.fallback.in(buffers.workspace);
     fallback_->launch(again, coarse, queue);
   }
 }

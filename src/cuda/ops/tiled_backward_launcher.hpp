@@ -15,10 +15,28 @@ class TiledBackwardLauncher final : public BackwardLauncher {
   TiledBackwardLauncher(const BackwardProblem& problem, const BackwardConfig& config,
                         const DeviceInfo& device);
 
-  [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
+  /// As BackwardKernel::workspace_bound(), given the largest problem's configuration.
+  [[nodiscard]] static size_t workspace_bound(const BackwardProblem& largest,
+                                              const BackwardConfig& config);
+
+  [[nodiscard]] size_t workspace_bytes() const override { return room_.layout.bytes(); }
   void run(const BackwardBuffers& buffers, void* stream) const override;
 
  private:
+  /// The workspace. No part shrinks as the bounds grow.
+  struct Room {
+    Room(const BackwardProblem& problem, const BackwardConfig& config,
+         const SequenceBounds& bounds);
+
+    i64 slots;
+    WorkspaceLayout layout;
+    Survey::Room survey;
+    std::optional<Preparation::Room> preparation;
+    WorkspaceLayout::Part<float> row_terms, plain_row_terms, sum_factors;
+    WorkspaceLayout::Part<u8> query_sums, query_codes, copied_gradients, copied_queries, fallback;
+    WorkspaceLayout::Part<u32> turns, coarse;
+  };
+
   void clear(const TensorDesc& tensor, void* address, LaunchQueue& queue) const;
   void sum_over_keys(const BackwardBuffers& buffers, const Findings& findings,
                      const QuantizedKeys& keys, const SlotArrays& slots, LaunchQueue& queue) const;
@@ -27,20 +45,15 @@ class TiledBackwardLauncher final : public BackwardLauncher {
   BackwardConfig config_;
   SequenceBounds bounds_;
   int cached_heads_;
-  i64 slots_;
-  WorkspaceLayout layout_;
+  Room room_;
   Survey survey_;
   Function clear_, start_;
   std::vector<Function> loops_;
   Function finish_;
   std::optional<Preparation> preparation_;
   std::optional<SinkGradient> sink_gradient_;
-  WorkspaceLayout::Part<float> row_terms_, plain_row_terms_, sum_factors_;
-  WorkspaceLayout::Part<u8> query_sums_, query_codes_, copied_gradients_, copied_queries_;
-  WorkspaceLayout::Part<u32> turns_, coarse_;
   /// For calls with a row whose log-sum-exp is too coarse to give its weights.
   std::optional<GeneralBackwardLauncher> fallback_;
-  WorkspaceLayout::Part<u8> fallback_workspace_;
 };
 
 }  // namespace foveal::cuda

@@ -115,6 +115,13 @@ std::unique_ptr<Launcher> TiledForwardKernel::prepare(const AttentionProblem& pr
                                          device);
 }
 
+size_t TiledForwardKernel::workspace_bound(const AttentionProblem& largest,
+                                           const DeviceInfo& device) const {
+  if (why_not_on(device, family_, kTuringSm) || why_not_tuned(largest)) return 0;
+  return TiledLauncher::workspace_bound(largest, config_of(family_, precision(), largest, device),
+                                        device);
+}
+
 std::vector<Program> TiledForwardKernel::programs(const AttentionProblem& problem,
                                                   const DeviceInfo& device) const {
   return programs_of(config_of(family_, precision(), problem, device), problem, device.sm);

@@ -16,6 +16,7 @@ class TiledForwardKernel final : public GpuKernel {
   [[nodiscard]] std::string staged_layout() const override;
   [[nodiscard]] std::unique_ptr<Launcher> prepare(const AttentionProblem&,
                                                   const DeviceInfo&) const override;
+  [[nodiscard]] size_t workspace_bound(const AttentionProblem&, const DeviceInfo&) const override;
   [[nodiscard]] std::vector<Program> programs(const AttentionProblem&,
                                               const DeviceInfo&) const override;
 

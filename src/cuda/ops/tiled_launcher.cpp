@@ -5,6 +5,7 @@
 #include "core/cache_layout.hpp"
 #include "core/features.hpp"
 #include "core/problem.hpp"
+#include "cuda/ops/forward_tiles.hpp"
 #include "cuda/ops/launch_support.hpp"
 #include "cuda/ops/tiled_config.hpp"
 #include "cuda/ops/tiled_layout.hpp"
@@ -67,6 +68,21 @@ int workers_of(const ForwardParams& params, const ForwardConfig& config, const D
 
 }  // namespace
 
+TiledLauncher::Room::Room(const AttentionProblem& problem, const ForwardConfig& config,
+                          const SequenceBounds& bounds, int workers)
+    : survey(problem, bounds, layout) {
+  if (const auto prepared = preparation_of(config); prepared && bounds.most[kTiles] > 0)
+    preparation.emplace(problem, *prepared, bounds, layout);
+  if (config.widens() && bounds.most[kTiles] > 0) {
+    if (config.score_bytes() == 2)
+      wide_keys = Widening::reserve(problem.key, bounds.end_key, layout);
+    if (!config.fp8_values) wide_values = Widening::reserve(problem.value, bounds.end_key, layout);
+  }
+  const bool shelves_used = config.fp8_values || ceil_div(bounds.end_key, kTileKeys) >= kBankTiles;
+  if (!config.shelf_on_chip && shelves_used)
+    shelves = layout.reserve_for<u8>(static_cast<size_t>(workers) * config.shelf_bytes());
+}
+
 TiledLauncher::TiledLauncher(const AttentionProblem& problem, const ForwardConfig& config,
                              const DeviceInfo& device)
     : problem_(problem),
@@ -74,19 +90,25 @@ TiledLauncher::TiledLauncher(const AttentionProblem& problem, const ForwardConfi
       bounds_(SequenceBounds::of(problem, config.block_queries())),
       params_(params_of(problem, config, bounds_, device)),
       workers_(workers_of(params_, config, device)),
-      survey_(problem, config.block_queries(), sharers_of(config, device), layout_),
+      room_(problem, config, bounds_, workers_),
+      survey_(problem, config.block_queries(), sharers_of(config, device), room_.survey),
       forward_(program_of(config, device.sm), "foveal_forward", device.device.index,
                config.threads(), config.shared_bytes()) {
-  if (const auto preparation = preparation_of(config); preparation && bounds_.most[kTiles] > 0)
-    preparation_.emplace(problem, *preparation, bounds_, layout_);
-  if (config.widens() && bounds_.most[kTiles] > 0) {
-    if (config.score_bytes() == 2) wide_keys_.emplace(problem.key, bounds_.end_key, layout_);
-    if (!config.fp8_values) wide_values_.emplace(problem.value, bounds_.end_key, layout_);
+  if (const auto preparation = preparation_of(config); preparation && room_.preparation)
+    preparation_.emplace(problem, *preparation, bounds_, *room_.preparation);
+  if (room_.wide_keys) wide_keys_.emplace(problem.key, bounds_.end_key, *room_.wide_keys);
+  if (room_.wide_values) wide_values_.emplace(problem.value, bounds_.end_key, *room_.wide_values);
+}
+
+size_t TiledLauncher::workspace_bound(const AttentionProblem& largest, ForwardConfig config,
+                                      const DeviceInfo& device) {
+  // With other extents, a mask or a bias may be read in a way that changes the tiles.
+  if (config.on_hopper() && (largest.extras.mask || largest.extras.bias)) {
+    config.consumers = kMaxConsumers;
+    config.shelf_on_chip = false;
   }
-  const bool shelves_used = config.fp8_values || ceil_div(bounds_.end_key, kTileKeys) >= kBankTiles;
-  if (!config.shelf_on_chip && shelves_used) {
-    shelves_ = layout_.reserve_for<u8>(static_cast<size_t>(workers_) * config.shelf_bytes());
-  }
+  const SequenceBounds bounds = SequenceBounds::up_to(largest, config.block_queries());
+  return Room(largest, config, bounds, device.multiprocessors).layout.bytes();
 }
 
 TensorMap TiledLauncher::map_of(const TensorDesc& tensor, const std::optional<Widening>& widening,
@@ -111,7 +133,7 @@ void TiledLauncher::run(const AttentionBuffers& buffers, void* stream) const {
   params.peaks = buffers.peaks;
   params.terms = score_terms_of(problem_, buffers.extras);
   params.dropout = dropout_of(problem_, buffers.extras);
-  if (shelves_) params.shelves = shelves_->in(buffers.workspace);
+  if (room_.shelves) params.shelves = room_.shelves->in(buffers.workspace);
 
   const Findings findings = survey_.launch(problem_, buffers, queue);
   params.table = findings.table;

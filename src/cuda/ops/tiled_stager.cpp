@@ -67,9 +67,10 @@ class TileStager final : public Stager {
       : call_(self_attention_of(problem)),
         words_(words),
         of_keys_(problem.operand == Operand::key),
-        survey_(call_, kWarpgroupQueries, /*workers=*/1, layout_),
-        preparation_(call_, preparation_of(problem), SequenceBounds::of(call_, kWarpgroupQueries),
-                     layout_) {}
+        config_(preparation_of(problem)),
+        bounds_(SequenceBounds::of(call_, kWarpgroupQueries)),
+        survey_(call_, kWarpgroupQueries, /*workers=*/1, {call_, bounds_, layout_}),
+        preparation_(call_, config_, bounds_, {call_, config_, bounds_, layout_}) {}
 
   [[nodiscard]] size_t workspace_bytes() const override { return layout_.bytes(); }
 
@@ -93,6 +94,8 @@ class TileStager final : public Stager {
   AttentionProblem call_;
   TensorDesc words_;
   bool of_keys_;
+  PrepareConfig config_;
+  SequenceBounds bounds_;
   WorkspaceLayout layout_;
   Survey survey_;
   Preparation preparation_;
