@@ -1,6 +1,12 @@
 cmake_minimum_required(VERSION 3.26)
-project(foveal LANGUAGES CXX)
 
+set(version_file "${CMAKE_CURRENT_SOURCE_DIR}/python/foveal/__init__.py")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${version_file}")
+file(STRINGS "${version_file}" version_line REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(foveal VERSION ${version} LANGUAGES CXX)
+
+option(FOVEAL_PACKAGE "Build the C library, and install it with the C++ one" ON)
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests, if GoogleTest is installed" OFF)
 option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
@@ -36,11 +42,21 @@ add_custom_command(
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/cuda/runtime/*.cpp src/cuda/ops/*.cpp)
 add_library(foveal STATIC ${host_sources} embedded_sources.cpp)
+add_library(foveal::foveal ALIAS foveal)
 find_package(Threads REQUIRED)
-target_include_directories(foveal PUBLIC include)
-target_link_libraries(foveal PRIVATE foveal_internal Threads::Threads ${CMAKE_DL_LIBS})
+configure_file(cmake/version.h.in include/foveal/version.h @ONLY)
+set(public_headers "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                   "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>")
+target_include_directories(foveal PUBLIC ${public_headers})
+target_compile_features(foveal PUBLIC cxx_std_20)
+target_link_libraries(foveal PRIVATE $<BUILD_LOCAL_INTERFACE:foveal_internal> Threads::Threads
+                                     ${CMAKE_DL_LIBS})
 add_subdirectory(src/cpu)
 
+if(FOVEAL_PACKAGE)
+  add_subdirectory(src/c)
+  include(cmake/package.cmake)
+endif()
 if(FOVEAL_PYTHON)
   add_subdirectory(python/bindings)
 endif()
