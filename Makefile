@@ -13,8 +13,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
-CPP_FOLDERS := include src python/bindings tests/cpp
-CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.[ch]pp' -o -name '*.cuh')
+CPP_FOLDERS := include src python/bindings tests/cpp examples/c examples/cpp
+CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cuh')
 # A folder's time changes when a file in it is added or removed.
 BUILD_INPUTS := CMakeLists.txt python/foveal/__init__.py $(shell find cmake $(CPP_FOLDERS))
 
@@ -49,7 +49,7 @@ lint: build $(VENV)/lint.group
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	@for file in $(filter %.cpp,$(CPP_FILES)); do \
+	@for file in $(filter %.c %.cpp,$(CPP_FILES)); do \
 	  if grep -qF "/$$file" $(BUILD)/compile_commands.json; then echo $$file; fi; \
 	done | xargs -t -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
 
@@ -64,7 +64,8 @@ clean:
 $(BUILD)/installed: $(VENV)/build.group $(BUILD_INPUTS)
 	@echo 'Building foveal. The first time, this also downloads PyTorch.'
 	$(INSTALL) --no-build-isolation --editable '.[bench,demo]' -C build-dir=$(BUILD) \
-	  -C build.targets=_core -C cmake.define.FOVEAL_TESTS=ON
+	  -C build.targets=_core -C install.components=python \
+	  -C cmake.define.FOVEAL_TESTS=ON -C cmake.define.FOVEAL_PACKAGE=ON
 	@touch $@
 
 $(VENV)/%.group: pyproject.toml $(VENV)/created

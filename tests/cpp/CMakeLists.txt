@@ -1,3 +1,7 @@
+if(FOVEAL_PACKAGE)
+  add_subdirectory(package)
+endif()
+
 find_package(GTest)
 if(NOT GTest_FOUND)
   add_test(NAME "C++ tests need GoogleTest" COMMAND "${CMAKE_COMMAND}" -E echo "not installed")
@@ -6,9 +10,17 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
-list(REMOVE_ITEM tests devices_test.cpp gpu_gemm_test.cpp)
+list(REMOVE_ITEM tests c_interface_test.cpp devices_test.cpp gpu_gemm_test.cpp
+     workspace_bound_test.cpp)
 add_executable(foveal_tests ${tests})
 target_link_libraries(foveal_tests PRIVATE foveal foveal_internal GTest::gtest_main)
+# Optimising these would take far longer than running them.
+set_source_files_properties(c_interface_test.cpp gpu_gemm_test.cpp workspace_bound_test.cpp
+                            PROPERTIES COMPILE_OPTIONS -O0)
+if(FOVEAL_PACKAGE)
+  target_sources(foveal_tests PRIVATE c_interface_test.cpp)
+  target_link_libraries(foveal_tests PRIVATE foveal_c)
+endif()
 
 # NVIDIA's headers, from a toolkit or from the wheels that PyTorch brings.
 find_package(Python COMPONENTS Interpreter)
@@ -43,6 +55,18 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
                                  KERNEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
   gtest_discover_tests(foveal_devices_tests DISCOVERY_MODE PRE_TEST)
 
+  add_executable(foveal_workspace_bound_tests workspace_bound_test.cpp)
+  target_link_libraries(foveal_workspace_bound_tests PRIVATE foveal foveal_internal stand_in_driver
+                                                             GTest::gtest_main)
+  target_link_options(foveal_workspace_bound_tests PRIVATE LINKER:--disable-new-dtags)
+  # Its own Function never launches, and so reads none of its fields.
+  set_property(SOURCE workspace_bound_test.cpp APPEND PROPERTY COMPILE_OPTIONS
+                                                               -Wno-unused-private-field)
+  gtest_discover_tests(foveal_workspace_bound_tests DISCOVERY_MODE PRE_TEST)
+  add_test(NAME WorkspaceBound.OnTuring
+           COMMAND foveal_workspace_bound_tests --gtest_filter=*.Covers*/ampere)
+  set_tests_properties(WorkspaceBound.OnTuring PROPERTIES ENVIRONMENT FOVEAL_GPU_ARCH=sm_75)
+
   add_library(stand_in_cublaslt SHARED stand_in_cublaslt.cpp)
   target_include_directories(stand_in_cublaslt PRIVATE "${PROJECT_SOURCE_DIR}/include")
   target_link_libraries(stand_in_cublaslt PRIVATE foveal_internal stand_in_driver)
@@ -56,7 +80,5 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_compile_definitions(
     foveal_gpu_gemm_tests PRIVATE CONVERT_SYMBOL="${convert}"
                                   STAND_IN_CUBLASLT="$<TARGET_FILE:stand_in_cublaslt>")
-  # Optimising it would take far longer than running it.
-  target_compile_options(foveal_gpu_gemm_tests PRIVATE -O0)
   gtest_discover_tests(foveal_gpu_gemm_tests DISCOVERY_MODE PRE_TEST)
 endif()
