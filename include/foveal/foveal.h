@@ -3,8 +3,8 @@
 // Programs built against this header work with every later library, because:
 // - Every struct starts with `size`, which must be its sizeof. Start from zeros: a field that is 0
 //   or NULL is absent, or has its default. A number for which 0 has a meaning goes by address.
-// - Fields are 8 bytes wide, and are only ever added at the end. The library takes those that a
-//   smaller struct lacks as 0, and refuses a larger one unless all that it does not know is 0.
+// - Fields are 8 bytes wide, and are only ever added at the end. The library takes those that an
+//   older struct lacks as 0, and refuses a larger one unless all that it does not know is 0.
 //
 // A flag is 0 or 1. A call keeps no pointer to its arguments, and may come from any thread.
 #ifndef FOVEAL_FOVEAL_H
@@ -147,9 +147,12 @@ FOVEAL_API foveal_status foveal_attention_workspace(const foveal_attention_args*
 FOVEAL_API foveal_status foveal_attention_workspace_bound(const foveal_attention_args* largest,
                                                           uint64_t* bytes);
 
-/// Succeeds if a kernel can run the call, and compiles nothing. `kernel` then gets its name, and
-/// `others` a line for each other kernel that says why it would not run. Either may be NULL. The
-/// texts last until this thread asks for another explanation.
+/// Succeeds if a kernel can run the call, and compiles nothing. `kernel` then gets its name, which
+/// lasts as long as the process. `others` gets a line for each other kernel that says why it would
+/// not run, and lasts until this thread's next explanation. Either may be NULL.
+///
+/// Only planning the call, as foveal_attention_workspace() does, shows that it can keep to a
+/// `workspace_limit`. Neither this nor the bound does.
 FOVEAL_API foveal_status foveal_attention_explain(const foveal_attention_args* args,
                                                   const char** kernel, const char** others);
 
@@ -172,7 +175,8 @@ FOVEAL_API void foveal_attention_plan_destroy(foveal_attention_plan* plan);
 
 typedef struct foveal_backward_args {
   uint64_t size;
-  const foveal_attention_args* forward;  ///< Required: as it ran, with its output and its lse.
+  /// Required: as it ran, with its output and its lse, but without peaks or a workspace limit.
+  const foveal_attention_args* forward;
   /// Required: the first is given, and the others are written.
   const foveal_tensor *output_gradient, *query_gradient, *key_gradient, *value_gradient;
 

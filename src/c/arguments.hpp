@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "c/first_sizes.hpp"
 #include "c/status.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
@@ -55,7 +56,7 @@ Struct read(const char* name, const Struct* given) {
   const auto* bytes = reinterpret_cast<const unsigned char*>(&required(name, given));
   uint64_t size = 0;
   std::memcpy(&size, bytes, sizeof(size));
-  if (size == 0 || size % kFieldBytes != 0 || size > kLargestStructBytes)
+  if (size < FirstSize<Struct>::kBytes || size % kFieldBytes != 0 || size > kLargestStructBytes)
     reject("the size of ", name, " is ", size, ". Set that field to the struct's sizeof.");
   for (uint64_t at = sizeof(Struct); at < size; ++at) {
     if (bytes[at] == 0) continue;
@@ -86,6 +87,11 @@ inline int integer(Named<int64_t> field) {
 /// free to change.
 template <class Enum>
 Enum one_of(Named<int64_t> field, std::initializer_list<Enum> values, int64_t first = 0) {
+  if (field.value >= first + std::ssize(values)) {
+    fail(ErrorCode::unsupported, field.name, " is ", field.value,
+         ", which foveal " FOVEAL_VERSION_STRING " does not know. Pass ", first, " to ",
+         first + std::ssize(values) - 1, ", or use a later library.");
+  }
   return std::data(values)[within(field, first, first + std::ssize(values) - 1) - first];
 }
 
@@ -120,7 +126,7 @@ inline Tensor tensor_of(Named<const foveal_tensor*> field) {
     tensor.alignment_bytes = alignment_of(args.data);
     return {{tensor, args.data}};
   } catch (const Error& error) {
-    reject(field.name, "'s ", error.what());
+    fail(error.code(), field.name, "'s ", error.what());
   }
 }
 

@@ -1,4 +1,7 @@
 // The C functions for both passes of attention.
+#include <mutex>
+#include <set>
+
 #include "c/arguments.hpp"
 #include "foveal/backward.hpp"
 
@@ -130,15 +133,22 @@ void plan_and_run(const Call& call, const foveal_resources* resources) {
   run(plan_of(call), call.buffers, resources);
 }
 
+/// A copy that is never freed, since a caller may keep a kernel's name in order to force it.
+const char* lasting(const std::string& name) {
+  static std::mutex mutex;
+  static auto* const names = new std::set<std::string>;
+  const std::scoped_lock lock(mutex);
+  return names->insert(name).first->c_str();
+}
+
 void tell(const Explanation& explanation, const char** kernel, const char** others) {
   std::string reasons;
   for (const KernelVerdict& verdict : explanation.others)
     reasons += concat(verdict.kernel, ": ", verdict.reason, "\n");
   if (!explanation.chosen) fail(ErrorCode::unsupported, "no kernel can run the call.\n", reasons);
-  thread_local std::string kept_kernel, kept_reasons;
-  kept_kernel = explanation.chosen->kernel;
+  thread_local std::string kept_reasons;
   kept_reasons = reasons;
-  if (kernel != nullptr) *kernel = kept_kernel.c_str();
+  if (kernel != nullptr) *kernel = lasting(explanation.chosen->kernel);
   if (others != nullptr) *others = kept_reasons.c_str();
 }
 

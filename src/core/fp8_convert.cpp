@@ -11,6 +11,7 @@ namespace {
 constexpr int kTile = ConversionPass::kTile;
 
 size_t sums_bytes(const TensorDesc& x, bool wanted) {
+  TensorChecks("fp8").extent("x", x);
   WorkspaceLayout layout;
   if (wanted) layout.reserve_for<float>(ceil_div<int64_t>(x.tokens(), kTile) * x.dim());
   return layout.bytes();

@@ -107,20 +107,31 @@ void validate(const AttentionProblem& problem) {
 void validate(const AttentionProblem& problem, const AttentionBuffers& buffers,
               size_t workspace_bytes) {
   kCheck.address("out", buffers.output, problem.output.alignment_bytes);
-  const auto check_statistic = [](const char* name, bool planned, const float* address) {
+  const auto [batch, heads, queries, dim] = problem.output.shape;
+  const TensorDesc statistics = dense_floats(problem.output.device, {1, batch, heads, queries});
+  const std::array statistic_buffers{std::tuple{"lse", problem.with_lse, buffers.lse},
+                                     std::tuple{"peaks", problem.with_peaks, buffers.peaks}};
+  for (const auto& [name, planned, address] : statistic_buffers) {
     if (planned) kCheck.address(name, address, sizeof(float));
-    if (planned || address == nullptr) return;
+    if (planned || address == nullptr) continue;
     kCheck.reject("a buffer for ", name, " was given to a plan made without one. Set with_", name,
                   ".");
+  }
+  const auto check_apart = [&](std::string_view other, const TensorDesc& tensor, const void* at) {
+    for (const auto& [name, planned, address] : statistic_buffers) {
+      if (planned && name != other && may_overlap(statistics, address, tensor, at))
+        kCheck.reject(name, " shares memory with ", other, ". Give it memory of its own.");
+    }
   };
-  check_statistic("lse", problem.with_lse, buffers.lse);
-  check_statistic("peaks", problem.with_peaks, buffers.peaks);
+  check_apart("out", problem.output, buffers.output);
+  if (problem.with_lse) check_apart("lse", statistics, buffers.lse);
   if (workspace_bytes > 0) kCheck.address("the workspace", buffers.workspace, kMaxAlignmentBytes);
 
   const auto check_input = [&](const char* name, const TensorDesc& tensor, const void* address,
                                bool may_be_output) {
     if (tensor.empty()) return;
     kCheck.address(name, address, tensor.alignment_bytes);
+    check_apart(name, tensor, address);
     if (may_be_output && address == buffers.output && same_elements(tensor, problem.output)) return;
     if (may_overlap(tensor, address, problem.output, buffers.output)) {
       kCheck.reject(

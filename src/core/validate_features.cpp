@@ -61,8 +61,9 @@ void check_diagonal(const AttentionProblem& problem) {
     }
   }
   const Diagonal& diagonal = problem.diagonal;
-  if (diagonal.offset < -kMaxTokens || diagonal.offset > kMaxTokens ||
-      (diagonal.offset != 0 && diagonal.anchor != Anchor::top_left)) {
+  if (diagonal.offset != 0 && diagonal.anchor != Anchor::top_left)
+    kCheck.reject("the diagonal has an offset. Set its anchor to the top left corner.");
+  if (diagonal.offset < -kMaxTokens || diagonal.offset > kMaxTokens) {
     kCheck.reject("the diagonal's offset is ", diagonal.offset, ". Keep it within ", kMaxTokens,
                   " of the top left corner.");
   }

@@ -354,10 +354,43 @@ TEST_F(CAttention, DifferentiatesEveryInput) {
   EXPECT_REFUSAL(foveal_backward(&args, &resources_), FOVEAL_INVALID_ARGUMENT, "forward is NULL");
 }
 
-TEST_F(CAttention, TakesAnOlderStructWithoutReadingPastIt) {
+TEST_F(CAttention, RefusesASizeThatWouldDropFields) {
   start();
-  args_.size = offsetof(foveal_attention_args, precision);
-  args_.precision = args_.causal = -1;
+  foveal_attention_args args = args_;
+  args.size -= 8;
+  EXPECT_REFUSAL(foveal_attention(&args, &resources_), FOVEAL_INVALID_ARGUMENT, "the size of args");
+  foveal_resources resources = resources_;
+  resources.size = sizeof(&resources);
+  EXPECT_REFUSAL(foveal_attention(&args_, &resources), FOVEAL_INVALID_ARGUMENT,
+                 "the size of resources is 8");
+  attend();
+}
+
+TEST_F(CAttention, RefusesStatisticsThatShareMemory) {
+  start();
+  ask_for_lse();
+  for (const auto& [name, tensor] : {std::pair{"out", args_.output}, std::pair{"v", args_.value}}) {
+    foveal_attention_args args = args_;
+    args.lse = static_cast<float*>(tensor->data) + 4;
+    EXPECT_REFUSAL(foveal_attention(&args, &resources_), FOVEAL_INVALID_ARGUMENT,
+                   concat("lse shares memory with ", name));
+  }
+  foveal_attention_args args = args_;
+  args.peaks = args.lse;
+  EXPECT_REFUSAL(foveal_attention(&args, &resources_), FOVEAL_INVALID_ARGUMENT,
+                 "peaks shares memory with lse");
+  attend();
+}
+
+TEST_F(CAttention, AKernelsNameOutlastsTheNextExplanation) {
+  start();
+  const char *first = nullptr, *second = nullptr;
+  EXPECT_OK(foveal_attention_explain(&args_, &first, nullptr));
+  const std::string name = first;
+  foveal_attention_args forced = args_;
+  forced.kernel = "cpu_portable_exact";
+  EXPECT_OK(foveal_attention_explain(&forced, &second, nullptr));
+  EXPECT_EQ(first, name);
   attend();
 }
 
@@ -379,11 +412,13 @@ TEST_F(CAttention, NamesTheFieldAtFault) {
   start();
   const auto expect_refusal = [&](const char* words,
                                   void (*spoil)(foveal_attention_args&, foveal_tensor&)) {
+    const bool is_later = std::string_view(words).ends_with("which foveal");
     foveal_attention_args args = args_;
     foveal_tensor key = *args.key;
     args.key = &key;
     spoil(args, key);
-    EXPECT_REFUSAL(foveal_attention(&args, &resources_), FOVEAL_INVALID_ARGUMENT, words);
+    EXPECT_REFUSAL(foveal_attention(&args, &resources_),
+                   is_later ? FOVEAL_UNSUPPORTED : FOVEAL_INVALID_ARGUMENT, words);
   };
 #define EXPECT_SPOILT(change, words)                                     \
   expect_refusal(words, []([[maybe_unused]] foveal_attention_args& args, \
@@ -392,17 +427,18 @@ TEST_F(CAttention, NamesTheFieldAtFault) {
   EXPECT_SPOILT(args.size = 44, "the size of args is 44");
   EXPECT_SPOILT(args.size = 1 << 20, "the size of args is 1048576");
   EXPECT_SPOILT(args.value = nullptr, "value is NULL");
-  EXPECT_SPOILT(args.precision = 3, "precision is 3. Pass 0 to 2.");
+  EXPECT_SPOILT(args.precision = 3, "precision is 3, which foveal");
   EXPECT_SPOILT(args.anchor = -1, "anchor is -1");
+  EXPECT_SPOILT(args.diagonal_offset = 3, "Set its anchor");
   EXPECT_SPOILT(args.causal = 2, "causal is 2");
   EXPECT_SPOILT(args.cpu_threads = int64_t{1} << 32, "cpu_threads is 4294967296");
   EXPECT_SPOILT(args.whole_heads = 1, "whole_heads is for calls with");
   EXPECT_SPOILT(key.size = 0, "the size of key is 0");
   EXPECT_SPOILT(key.dtype = 0, "key's dtype is 0");
-  EXPECT_SPOILT(key.dtype = 10, "key's dtype is 10");
+  EXPECT_SPOILT(key.dtype = 10, "key's dtype is 10, which foveal");
   EXPECT_SPOILT(key.rank = 5, "key's rank is 5");
   EXPECT_SPOILT(key.rank = 0, "key's shape has more axes than the rank of 0");
-  EXPECT_SPOILT(key.device = 2, "key's device is 2");
+  EXPECT_SPOILT(key.device = 2, "key's device is 2, which foveal");
   EXPECT_SPOILT(key.device_index = 1, "key's device_index is 1");
   EXPECT_SPOILT(key.device = FOVEAL_CUDA, "k is on cuda:0");
   EXPECT_SPOILT(key.shape[2] = -1, "neither may be negative");

@@ -2,7 +2,7 @@ enable_language(C)
 
 # Built with the project's warnings, and so known to clang-tidy.
 set(examples "${PROJECT_SOURCE_DIR}/examples")
-add_library(foveal_strict_c99 OBJECT first_release.c "${examples}/c/attention.c")
+add_library(foveal_strict_c99 OBJECT "${examples}/c/attention.c")
 set_target_properties(foveal_strict_c99 PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(foveal_strict_c99 PRIVATE foveal foveal_internal)
 target_compile_options(foveal_strict_c99 PRIVATE -pedantic-errors -Werror=strict-prototypes
