@@ -40,6 +40,14 @@ def test_scopes_nest_and_end(device, calls):
     assert [call.precision for call in calls] == ["exact", "fast"]
 
 
+def test_odd_calls_that_pytorch_takes_still_work(calls):
+    for given, scale in ((operands(dim=1032), None), (operands(), torch.tensor(0.2))):
+        expected = sdpa(*given, scale=scale)
+        with route_sdpa():
+            torch.testing.assert_close(sdpa(*given, scale=scale), expected)
+    assert len(calls) == 1
+
+
 def test_other_threads_are_left_alone(calls):
     with route_sdpa("fast"), ThreadPoolExecutor(1) as pool:
         pool.submit(sdpa, *operands()).result()
@@ -68,6 +76,9 @@ def test_pytorchs_own_layers_follow_a_plan(calls):
         found = model(x, src_key_padding_mask=padding)
     torch.testing.assert_close(found[~padding], expected[~padding], rtol=0, atol=0.03)
     assert [call.precision for call in calls] == ["balanced", "exact"]
+    with route_sdpa(foveal.PrecisionPlan({"layers": "exact"}, "fast"), model):
+        model(x)  # The list of layers is never called itself.
+    assert [call.precision for call in calls[2:]] == ["exact", "exact"]
     with refusal(foveal.InvalidArgumentError, "Pass their model"), route_sdpa(plan):
         pass
 
@@ -130,6 +141,8 @@ def test_the_node_takes_comfyuis_layouts(node, mask_shape, split):
     model = Patcher(model=None, model_options={})
     attend = node(model, "exact")[0].override()
     given = [x if split else x.transpose(1, 2).flatten(2) for x in (q, k, v)]
+    if not split:  # As SD3 gives it.
+        given[2] = v.transpose(1, 2)
     options = {"skip_reshape": split, "transformer_options": {}, "unheard_of": 1}
     apart = attend(unreached, *given, 2, mask, skip_output_reshape=True, **options)
     torch.testing.assert_close(apart, expected)

@@ -66,6 +66,12 @@ def generate(model, inputs, cache=None, **options):
     )
 
 
+def cache_options(model, name):
+    if name == "foveal":
+        return {"cache": hooks.make_cache(model, 30)}
+    return {"cache_implementation": name}
+
+
 def has_dense_mask(call):
     return hasattr(call, "mask") and call.mask.shape[2] > 1
 
@@ -91,7 +97,7 @@ def test_a_padded_batch_and_its_gradients(device, kind, calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static", "foveal"])
 def test_generation(device, kind, cache, calls):
     theirs, ours = pair(kind, device)
-    options = {"cache": hooks.Cache(30)} if cache == "foveal" else {"cache_implementation": cache}
+    options = cache_options(ours, cache)
     assert torch.equal(
         generate(ours, prompts(device), **options), generate(theirs, prompts(device))
     )
@@ -102,7 +108,7 @@ def test_generation(device, kind, cache, calls):
 @pytest.mark.parametrize("cache", ["static", "foveal"])
 def test_a_prompt_in_chunks(cache):
     theirs, ours = pair("gemma2")
-    options = {"cache": hooks.Cache(30)} if cache == "foveal" else {"cache_implementation": cache}
+    options = cache_options(ours, cache)
     found = generate(ours, prompts(), prefill_chunk_size=5, **options)
     assert torch.equal(found, generate(theirs, prompts()))
 
@@ -111,17 +117,18 @@ def test_a_prompt_in_chunks(cache):
 def test_our_cache_is_reordered_and_cropped(device, options):
     theirs, ours = pair("llama", device)
     inputs = {"input_ids": prompts(device)["input_ids"][:1, :5].repeat(1, 3)}
-    found = generate(ours, inputs, hooks.Cache(40), **options)
+    found = generate(ours, inputs, hooks.make_cache(ours, 40), **options)
     assert torch.equal(found, generate(theirs, inputs, **options))
 
 
 @pytest.mark.parametrize("storage", ["int8", "fp8", "int4"])
 def test_a_quantised_cache_is_read_as_codes_or_by_any_attention(storage, calls):
     options = {"output_logits": True, "return_dict_in_generate": True, "num_beams": 2}
-    caches = [hooks.Cache(30, storage=storage, group_size=16) for _ in range(2)]
+    models = pair("gemma2")
+    caches = [hooks.make_cache(x, 30, storage=storage, group_size=16) for x in models]
     theirs, ours = (
         generate(model, prompts(), cache, **options).logits
-        for model, cache in zip(pair("llama"), caches, strict=True)
+        for model, cache in zip(models, caches, strict=True)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0.3 if storage == "int4" else 0.1)
     assert all(hasattr(call, "k_coefficients") for call in calls)
@@ -130,13 +137,71 @@ def test_a_quantised_cache_is_read_as_codes_or_by_any_attention(storage, calls):
 
 def test_a_copy_of_our_cache_goes_its_own_way_and_a_full_one_raises():
     theirs, ours = pair("llama")
-    inputs, cache = {"input_ids": prompts()["input_ids"][:1]}, hooks.Cache(22)
+    inputs, cache = {"input_ids": prompts()["input_ids"][:1]}, hooks.make_cache(ours, 22)
     generate(ours, {"input_ids": inputs["input_ids"][:, :4]}, cache)
     cache.crop(4 - cache.get_seq_length())
     for _ in range(2):
         assert torch.equal(generate(ours, inputs, copy.deepcopy(cache)), generate(theirs, inputs))
     with refusal(foveal.CacheFullError, "23 tokens"):
-        generate(ours, prompts(tokens=15), hooks.Cache(22))
+        generate(ours, prompts(tokens=15), hooks.make_cache(ours, 22))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("moshi", {"sliding_window": WINDOW, "ffn_dim": 32}),  # Its masks have no window.
+        (
+            "jamba",
+            {
+                "attn_layer_period": 2,
+                "attn_layer_offset": 1,
+                "use_mamba_kernels": False,
+                "num_experts": 2,
+            },
+        ),
+    ],
+)
+def test_our_cache_keeps_what_the_models_own_would(kind, changes, calls):
+    theirs, ours = pair(kind, **changes)
+    inputs = {"input_ids": prompts()["input_ids"][:1]}
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    found = generate(ours, inputs, hooks.make_cache(ours, 30), **options)
+    assert_close(found.logits, generate(theirs, inputs, **options).logits)
+    assert calls
+
+
+def test_our_cache_keeps_cross_attention_apart():
+    config = transformers.T5Config(
+        vocab_size=99,
+        d_model=32,
+        d_kv=8,
+        d_ff=32,
+        num_layers=2,
+        num_heads=4,
+        decoder_start_token_id=0,
+    )
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    options = {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 9}
+    expected = generate(model, prompts(), **options).logits
+    hooks.enable(model)
+    cache = hooks.make_cache(model, 9)
+    assert_close(generate(model, prompts(), cache, **options).logits, expected)
+    assert cache.self_attention_cache.nbytes > 0
+
+
+def test_an_encoder_that_never_says_so_is_not_causal(calls):
+    model = transformers.SplinterModel(transformers.SplinterConfig(**SIZES)).eval()
+    ids = prompts()["input_ids"][:1]
+    expected = model(ids)[0]
+    hooks.enable(model)
+    for module in model.modules():
+        module.is_causal = True  # As in layers that only ever ran `eager`.
+    assert_close(model(ids)[0], expected)
+    assert len(calls) == 2
+
+    q = torch.randn(1, 2, 5, 8)
+    found, _ = transformers.AttentionInterface()["foveal"](torch.nn.Module(), q, q, q, None)
+    assert_close(found.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, q, q))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -161,6 +226,12 @@ def test_a_collators_offsets_hold_even_with_a_cache():
     positions = torch.cat([torch.arange(5), torch.arange(9)])[None]
     found = ours(ids, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
     assert_close(found, torch.cat([theirs(part).logits for part in ids.split([5, 9], 1)], 1))
+
+    _, chunked = pair(
+        "llama4_text", attention_chunk_size=4, intermediate_size_mlp=8, num_local_experts=2
+    )
+    with refusal(UnsupportedError, "chunks would ignore"):
+        chunked(ids, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 @pytest.mark.parametrize("how", ["given", "overlay", "edited"])
@@ -229,3 +300,15 @@ def test_refusals():
         hooks.enable(torch.nn.Linear(1, 1))
     with refusal(UnsupportedError, "output_attentions"):
         ours(**prompts(), output_attentions=True)
+    with refusal(InvalidArgumentError, "'int3'"):
+        hooks.make_cache(ours, 9, storage="int3")
+    with refusal(InvalidArgumentError, "model is a int"):
+        hooks.make_cache(9, 9)
+    attend, q = transformers.AttentionInterface()["foveal"], torch.randn(1, 2, 5, 8)
+    for name, words in (
+        ("indices", "list of keys"),
+        ("block_indices", "list of keys"),
+        ("sinks", "each query"),
+    ):
+        with refusal(UnsupportedError, words):
+            attend(ours, q, q, q, None, **{name: q[..., :1]})

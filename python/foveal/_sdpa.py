@@ -64,6 +64,8 @@ def translate(
     """From PyTorch's arguments to a call of `attend`, which takes `attention`'s."""
     if not isinstance(is_causal, bool):
         raise InvalidArgumentError(f"{_NAME}: is_causal is {is_causal!r}. Pass True or False.")
+    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
+        scale = float(scale)
     tensors = {"query": query, "key": key, "value": value}
     causal: Causal = "top_left" if is_causal else False
     prepared = None

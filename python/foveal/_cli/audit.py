@@ -45,6 +45,8 @@ def _audit_file(options: argparse.Namespace, device: str) -> Audit:
     auditor = Auditor(options.rows)
     for x in layers.load(Path(options.source), device):
         auditor.observe(x.name, x.q, x.k, x.v, {"scale": x.scale, "causal": x.causal})
+    if not auditor.report.layers:
+        raise arguments.CommandError(f"{options.source} has only empty tensors. Pass another file.")
     return auditor.report
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 from foveal._cli import arguments, language_model
 from foveal._cli.arguments import CommandError
 from foveal._cli.output import first_line
+from foveal._errors import UnsupportedError
 
 _DEFAULT_TOKENS = 4096
 _DEFAULT_STEPS = 4
@@ -43,7 +45,10 @@ def load(options: argparse.Namespace, device: str) -> tuple[object, Run]:
 
 
 def _text(file: Path | None, default: str) -> str:
-    text = default if file is None else file.read_text(encoding="utf-8-sig")
+    try:
+        text = default if file is None else file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{file} is not UTF-8 text. Save it as that.") from error
     if not text.strip():
         raise CommandError(f"{file} is empty. Pass a file with text.")
     return text
@@ -87,7 +92,9 @@ def _model(options: argparse.Namespace, device: str, dtype: torch.dtype) -> tupl
             f"{options.source} takes {model.main_input_name}. Pass an image as --input if that "
             "serves, or else run the model inside foveal.audit() in Python."
         )
-    enable(model.to(device))
+    model.to(device)
+    with contextlib.suppress(UnsupportedError):  # It may still call SDPA, which the audit sees.
+        enable(model)
     return model, functools.partial(model, **{name: x.to(device) for name, x in inputs.items()})
 
 

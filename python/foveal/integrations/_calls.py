@@ -18,6 +18,7 @@ Observer: TypeAlias = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], None]
 OBSERVER = contextvars.ContextVar[Observer | None]("foveal_observer", default=None)
 
 _TUNED_TYPES = (torch.float16, torch.bfloat16)
+_LARGEST_CPU_DIM = 1024
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -31,12 +32,12 @@ def suits_foveal(query: Tensor, value: Tensor) -> bool:
     """PyTorch keeps what foveal cannot run, and what it has only its slow general kernel for."""
     if query.is_nested or torch._C._are_functorch_transforms_active():
         return False
+    dims = (query.shape[-1], value.shape[-1])
     if query.is_cpu:
-        return query.dtype in (*_TUNED_TYPES, torch.float32)
+        return query.dtype in (*_TUNED_TYPES, torch.float32) and max(dims) <= _LARGEST_CPU_DIM
     is_narrow = query.dtype in _TUNED_TYPES or (
         query.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
     )
-    dims = (query.shape[-1], value.shape[-1])
     return query.is_cuda and is_narrow and all(dim % 8 == 0 and dim <= 256 for dim in dims)
 
 

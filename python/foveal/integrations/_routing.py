@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from foveal._errors import InvalidArgumentError
 from foveal._modules import RunningModule, modules_of
 from foveal._options import Precision
-from foveal._plan import Choice, named_precisions, plan_of
+from foveal._plan import Choice, plan_of, precisions_for
 from foveal._tensors import may_be_checkpointed, outside_graphs
 from foveal.integrations import _calls
 
@@ -112,7 +112,7 @@ def route_sdpa(precision: Choice = "exact", model: object = None) -> Iterator[No
         if model is None:
             raise InvalidArgumentError("route_sdpa: the plan names layers. Pass their model too.")
         modules = modules_of(model)
-        layers = RunningModule(modules, named_precisions(plan, modules))
+        layers = RunningModule(modules, precisions_for(plan, modules))
     with _ScopedRouter(plan.default, layers):
         yield
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveal._modules import RunningModule, modules_of
 from foveal._options import PRECISIONS, Precision
-from foveal._plan import named_precisions, plan_of
+from foveal._plan import plan_of, precisions_for
 from foveal.integrations import _calls
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
@@ -56,9 +56,10 @@ class _Override:
     ) -> Tensor:
         query, key, value = q, k, v
         if not skip_reshape:
-            dim = q.shape[2] // heads
-            query, key = (x.unflatten(2, (-1, dim)).transpose(1, 2) for x in (q, k))
-            value = v.unflatten(2, (key.shape[1], -1)).transpose(1, 2)
+            query, key, value = (x.flatten(2) for x in (q, k, v))  # Some have their heads apart.
+            dim = query.shape[2] // heads
+            query, key = (x.unflatten(2, (-1, dim)).transpose(1, 2) for x in (query, key))
+            value = value.unflatten(2, (key.shape[1], -1)).transpose(1, 2)
         if not _calls.suits_foveal(query, value):
             layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
             return original(
@@ -100,7 +101,7 @@ class _Node:
         chosen, layers = plan_of(_path_of(plan) or precision), None
         if chosen.layers:
             modules = modules_of(model.get_model_object("diffusion_model"))
-            layers = RunningModule(modules, named_precisions(chosen, modules))
+            layers = RunningModule(modules, precisions_for(chosen, modules))
         patched = model.clone()
         options = patched.model_options.setdefault("transformer_options", {})
         options[_SLOT] = _Override(chosen.default, layers, options.get(_SLOT))

@@ -73,10 +73,8 @@ def _attend(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Models pass on all their own keywords, so one that is unknown is no error."""
-    if keywords.get("output_attentions"):
-        raise UnsupportedError(
-            'foveal never forms the attention weights. For output_attentions, use "eager".'
-        )
+    sinks = keywords.get("s_aux", keywords.get("sinks"))
+    _check_supported(keywords, attention_mask is not None, sinks)
     structure = _structure(module, attention_mask, query, key, keywords)
     if structure.cu_seqlens is not None and position_bias is not None and len(query) > 1:
         assert structure.make_dense is not None
@@ -91,7 +89,7 @@ def _attend(
         "mask": structure.mask,
         "bias": position_bias,
         "softcap": keywords.get("softcap"),
-        "sinks": keywords.get("s_aux", keywords.get("sinks")),
+        "sinks": sinks,
         **_band(structure, query.shape[2], key.shape[2]),
     }
     q, k, v = _operands(query, key, value, options)
@@ -99,10 +97,27 @@ def _attend(
         q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
         options["cu_seqlens"] = structure.cu_seqlens
     elif keywords.get("cu_seq_lens_q") is not None:
+        if structure.has_row_chunks and len(keywords["cu_seq_lens_q"]) > 2:
+            raise UnsupportedError(
+                "this model's chunks would ignore where the packed sequences start. "
+                "Pass position_ids and use_cache=False."
+            )
         offsets = (keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"])
         options["cu_seqlens"] = tuple([x.to(q.device) for x in offsets])
     out = _calls.attend(q, k, v, **options).transpose(1, 2)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[2:]).contiguous(), None
+
+
+def _check_supported(keywords: dict[str, Any], has_mask: bool, sinks: Tensor | None) -> None:
+    if keywords.get("output_attentions"):
+        raise UnsupportedError(
+            'foveal never forms the attention weights. For output_attentions, use "eager".'
+        )
+    # A model that gives a mask has written its choice of keys into that too.
+    if not has_mask and any(keywords.get(x) is not None for x in ("indices", "block_indices")):
+        raise UnsupportedError('foveal takes no list of keys in place of a mask. Use "sdpa".')
+    if sinks is not None and sinks.ndim > 2:
+        raise UnsupportedError('foveal takes a sink for each head, not each query. Use "eager".')
 
 
 def _structure(
@@ -120,9 +135,10 @@ def _structure(
     if mask is not None:
         return Structure(mask=plain(mask)[..., : key.shape[2]])
 
-    # As for "sdpa": one query sees every key, and more start level with the first.
+    # Where a layer says that it is causal, as for "sdpa": one query sees every key, and more
+    # start level with the first.
     causal = keywords.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
+    causal = getattr(module, "is_causal", False) if causal is None else causal
     structure = Structure(
         causal=bool(causal), diagonal=key.shape[2] - 1 if query.shape[2] == 1 else 0
     )

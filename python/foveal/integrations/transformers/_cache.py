@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import cache_utils
+from transformers import PreTrainedConfig, PreTrainedModel, cache_utils
 
 from foveal import _cache_calls
 from foveal._cache import KVCache
 from foveal._cache_stores import Storage, positive
+from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._tensors import outside_graphs
 from foveal.integrations.transformers._deferred import Deferred
+
+_PLAIN = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 @dataclasses.dataclass
@@ -26,25 +28,43 @@ class Stored:
     coefficients: Tensor | None
 
 
-class Cache(cache_utils.Cache):
-    """Keys and values in a `foveal.KVCache` for each layer. Give it to `generate` or to a model.
+def make_cache(
+    model: PreTrainedModel,
+    max_tokens: int,
+    *,
+    storage: Storage | tuple[Storage, Storage] = None,
+    group_size: int | None = None,
+) -> cache_utils.Cache:
+    """A cache for `generate` or the model, with self-attention's keys and values in `KVCache`s.
 
     Args:
         max_tokens: Of the prompt, with its padding, and all that is generated.
         storage, group_size: As for `KVCache`.
     """
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        raise InvalidArgumentError(
+            f"make_cache: model is a {type(model).__name__}. Pass transformers'."
+        )
+    positive(max_tokens=max_tokens)
+    options: Any = {"storage": storage, "group_size": group_size}
+    KVCache(1, 1, 1, 8 * (group_size or 1), device="cpu", **options)  # Refuses bad ones now.
+    layers = [
+        _Layer(max_tokens, getattr(x, "sliding_window", None), options) if type(x) in _PLAIN else x
+        for x in cache_utils.DynamicCache(config=config).layers
+    ]
+    if not any(isinstance(x, _Layer) for x in layers):
+        raise UnsupportedError(
+            f"make_cache: no layer of {type(model).__name__} keeps keys and values alone. "
+            "Use the model's own cache."
+        )
+    cache = _Cache(layers=layers)
+    if config.is_encoder_decoder:
+        return cache_utils.EncoderDecoderCache(cache, cache_utils.DynamicCache())
+    return cache
 
-    def __init__(
-        self,
-        max_tokens: int,
-        *,
-        storage: Storage | tuple[Storage, Storage] = None,
-        group_size: int | None = None,
-    ) -> None:
-        positive(max_tokens=max_tokens)
-        layer: Any = functools.partial(_Layer, max_tokens, storage=storage, group_size=group_size)
-        super().__init__(layer_class_to_replicate=layer)
 
+class _Cache(cache_utils.Cache):
     @property
     def nbytes(self) -> int:
         """Of the keys and values, with their scales."""
@@ -52,12 +72,12 @@ class Cache(cache_utils.Cache):
 
 
 class _Layer(cache_utils.CacheLayerMixin):
-    is_sliding = False
     is_croppable = True
 
-    def __init__(self, max_tokens: int, **options: Any) -> None:
+    def __init__(self, max_tokens: int, window: int | None, options: dict[str, Any]) -> None:
         cast(Any, super()).__init__()
         self._max_tokens, self._options = max_tokens, options
+        self.sliding_window, self.is_sliding = window, window is not None
         self.cache: KVCache | None = None
         self._length = 0
 
@@ -82,16 +102,20 @@ class _Layer(cache_utils.CacheLayerMixin):
         assert self.cache is not None
         # Under autocast, a rotary embedding may have widened the keys.
         self.cache.append(key_states.to(self.dtype), value_states)
-        return self._show(self._length + key_states.shape[2])
+        return self._show(self._length + key_states.shape[2], self._first_in_window())
 
     def _stores(self) -> list[Tensor | None]:
         assert self.cache is not None
         named = _cache_calls.operands(self.cache._state())
         return [named[name] for name in ("k", "v", "k_coefficients", "v_coefficients")]
 
-    def _show(self, length: int) -> tuple[Tensor, Tensor]:
-        self._length = length
-        cache, stores = self.cache, [x if x is None else x[:, :, :length] for x in self._stores()]
+    def _first_in_window(self) -> int:
+        """Some models have no window but their cache's."""
+        return 0 if self.sliding_window is None else max(0, self._length - self.sliding_window + 1)
+
+    def _show(self, length: int, first: int = 0) -> tuple[Tensor, Tensor]:
+        self._length, shown = length, slice(first, length)
+        cache, stores = self.cache, [x if x is None else x[:, :, shown] for x in self._stores()]
 
         def deferred(index: int) -> Tensor:
             codes = stores[index]
@@ -99,7 +123,7 @@ class _Layer(cache_utils.CacheLayerMixin):
             assert codes is not None
 
             def read() -> Tensor:
-                rows = [cache.read(row)[index][:, :length] for row in range(len(codes))]
+                rows = [cache.read(row)[index][:, shown] for row in range(len(codes))]
                 return torch.stack(rows).to(self.dtype)
 
             shape = (*codes.shape[:3], self._dims[index])
@@ -113,7 +137,8 @@ class _Layer(cache_utils.CacheLayerMixin):
     def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
         """transformers 5.0 gives it the queries' positions."""
         queries = query_length.shape[0] if isinstance(query_length, Tensor) else query_length
-        return self._length + queries, 0
+        first = self._first_in_window()
+        return self._length + queries - first, first
 
     def get_seq_length(self) -> int:
         return self._length

@@ -31,6 +31,8 @@ class Structure:
     cu_seqlens: Tensor | None = None
     """Counted through the batch's rows, laid end to end."""
     make_dense: Callable[[], Tensor] | None = None
+    has_row_chunks: bool = False
+    """Counted from the start of a row, and not of each sequence in it."""
 
     def narrow(self, left: int, right: int | None) -> None:
         self.left = left if self.left is None else min(self.left, left)
@@ -50,6 +52,7 @@ def _code_of(factory: str, *arguments: object) -> object:
 _BOTH = _code_of("and_masks")
 _WINDOW = _code_of("sliding_window_overlay", 1)
 _TWO_WAY_WINDOW = _code_of("sliding_window_bidirectional_overlay", 1)
+_CHUNKS = _code_of("chunked_overlay", 1, None)
 _PACKING = _code_of("packed_sequence_mask_function", None)
 _RENUMBERING = _code_of("remap_positions_for_packed_sequence", None, None)
 
@@ -61,6 +64,7 @@ class _Parts:
         self.structure = Structure()
         self.sequence_ids: list[Tensor] = []
         self.positions: list[Tensor] = []
+        self.has_chunks = False
         self.known = self._add(function)
 
     def _add(self, function: MaskFunction) -> bool:
@@ -81,6 +85,7 @@ class _Parts:
         if code is _PACKING:
             self.sequence_ids.append(_captured(function, "packed_sequence_mask"))
             return True
+        self.has_chunks |= code is _CHUNKS
         if code is not _WINDOW and code is not _TWO_WAY_WINDOW:
             return False
         size = _captured(function, "sliding_window")
@@ -106,13 +111,12 @@ def _captured(function: Any, name: str) -> Any:
     return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
 
 
-def _structure_of(request: dict[str, Any]) -> Structure | None:
+def _structure_of(request: dict[str, Any], parts: _Parts) -> Structure | None:
     if "cache_position" in request and "q_length" not in request:  # As in transformers 5.0.
         queries, first_query = request["cache_position"].shape[0], request["cache_position"][0]
     else:
         queries, first_query = request["q_length"], request.get("q_offset", 0)
     keys, first_key = request["kv_length"], request.get("kv_offset", 0)
-    parts = _Parts(request.get("mask_function", masking_utils.causal_mask_function))
     structure, padding = parts.structure, request.get("attention_mask")
     compiling, is_packed = torch.compiler.is_compiling(), parts.sequence_ids or parts.positions
     if not parts.known or (compiling and isinstance(first_query, Tensor)):
@@ -136,9 +140,10 @@ def _is_all_needed(padding: Tensor, structure: Structure, queries: int) -> bool:
     return bool(padding[..., : structure.diagonal + queries if structure.causal else None].all())
 
 
-def mask_hook(**request: Any) -> Tensor | Structure | None:
+def mask_hook(**request: Any) -> Tensor | Structure:
     """Any code but foveal's sees what `eager` would give it, so that a model which does its own
-    attention stays right."""
+    attention stays right. Even a mask that hides nothing is given, since a layer's `is_causal`
+    may be wrong where `eager` never reads it."""
     queries = request["q_length"] if "q_length" in request else request["cache_position"].shape[0]
     whole: Any = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     additive: Any = functools.partial(masking_utils.eager_mask, **whole)
@@ -149,12 +154,11 @@ def mask_hook(**request: Any) -> Tensor | Structure | None:
     if is_static_step and not compiling:
         return typing.cast(Tensor, additive())
 
-    structure = _structure_of(request)
+    parts = _Parts(request.get("mask_function", masking_utils.causal_mask_function))
+    structure = _structure_of(request, parts)
     if structure is None:
         structure = Structure(mask=boolean() if compiling else prepare_mask(boolean()))
-    is_open = not structure.has_band() and structure.mask is None and structure.cu_seqlens is None
-    if is_open and request.get("allow_is_bidirectional_skip"):
-        return None
+        structure.has_row_chunks = parts.has_chunks and not parts.positions
     if compiling:
         return structure
     structure.make_dense = boolean
