@@ -15,6 +15,7 @@ import foveal  # noqa: E402
 from foveal import _core, _direct  # noqa: E402
 from foveal._cli import main  # noqa: E402
 from support.kernels import KERNELS, Kernel, on, why_no_gpu  # noqa: E402
+from support.ranks import Ranks  # noqa: E402
 
 
 def pytest_configure(config):
@@ -82,6 +83,28 @@ def kernel(request):
 @pytest.fixture(params=[on(device, device, device) for device in ("cpu", "cuda")])
 def device(request):
     return request.param
+
+
+RANKS = {
+    "two": (2, "gloo", "cpu"),
+    "four": (4, "gloo", "cpu"),
+    "one on nccl": (1, "nccl", "cuda"),
+    "shared gpu": (2, "gloo", "cuda"),
+}
+
+
+@pytest.fixture(scope="session")
+def pools():
+    started = {name: Ranks(*setup) for name, setup in RANKS.items()}
+    yield started
+    for pool in started.values():
+        pool.close()
+
+
+@pytest.fixture(params=[on(device, name, name) for name, (*_, device) in RANKS.items()])
+def ranks(request, pools):
+    """Processes that start on first use, and then serve the other tests."""
+    return pools[request.param]
 
 
 @pytest.fixture

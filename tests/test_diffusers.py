@@ -1,6 +1,7 @@
 """diffusers' models with small random weights, against their own attention."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def wan():
     return diffusers.WanTransformer3DModel(**HEADS, **sizes), {
         "hidden_states": torch.randn(2, 4, 2, 8, 8),
         "timestep": torch.tensor([3, 500]),
-        "encoder_hidden_states": torch.randn(2, 7, 8),
+        "encoder_hidden_states": torch.randn(2, 8, 8),
     }
 
 
@@ -29,11 +30,11 @@ def flux():
     layers = {"num_layers": 1, "num_single_layers": 1}
     return diffusers.FluxTransformer2DModel(in_channels=4, **HEADS, **sizes, **layers), {
         "hidden_states": torch.randn(2, 16, 4),
-        "encoder_hidden_states": torch.randn(2, 7, 8),
+        "encoder_hidden_states": torch.randn(2, 8, 8),
         "pooled_projections": torch.randn(2, 8),
         "timestep": torch.rand(2),
         "img_ids": torch.rand(16, 3),
-        "txt_ids": torch.zeros(7, 3),
+        "txt_ids": torch.zeros(8, 3),
     }
 
 
@@ -41,8 +42,8 @@ def qwen_image():
     sizes = {"in_channels": 4, "joint_attention_dim": 8, "axes_dims_rope": (4, 6, 6)}
     return diffusers.QwenImageTransformer2DModel(num_layers=2, **HEADS, **sizes), {
         "hidden_states": torch.randn(2, 16, 4),
-        "encoder_hidden_states": torch.randn(2, 7, 8),
-        "encoder_hidden_states_mask": torch.arange(7) < torch.tensor([[7], [3]]),
+        "encoder_hidden_states": torch.randn(2, 8, 8),
+        "encoder_hidden_states_mask": torch.arange(8) < torch.tensor([[8], [3]]),
         "timestep": torch.rand(2),
         "img_shapes": [(1, 4, 4)] * 2,
     }
@@ -64,8 +65,8 @@ def sdxl():
     return model, {
         "sample": torch.randn(2, 4, 8, 8),
         "timestep": 9,
-        "encoder_hidden_states": torch.randn(2, 7, 8),
-        "encoder_attention_mask": torch.arange(7) < torch.tensor([[7], [3]]),
+        "encoder_hidden_states": torch.randn(2, 8, 8),
+        "encoder_attention_mask": torch.arange(8) < torch.tensor([[8], [3]]),
         "added_cond_kwargs": {"text_embeds": torch.randn(2, 8), "time_ids": torch.rand(2, 6)},
     }
 
@@ -80,7 +81,7 @@ def built(make, device="cpu"):
     for name, weight in model.named_parameters():  # So that attention counts in the result.
         weight.data *= 4 if "to_v" in name else 1
     inputs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
-    return model.to(device), lambda model=model: model(**inputs).sample
+    return model.to(device), lambda model=model: model(**inputs, return_dict=False)[0]
 
 
 @every_model
@@ -198,3 +199,27 @@ def test_a_refused_call_changes_nothing(calls):
         enable(torch.nn.Linear(1, 1))
     run()
     assert {call.precision for call in calls} == {"fast"}
+
+
+def in_parallel(make, ring, ulysses):
+    model, run = built(make)
+    expected = run().detach()
+    enable(model)
+    config = diffusers.ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses)
+    attention = mock.Mock(wraps=foveal.distributed.attention)
+    # diffusers asks which accelerator is whose.
+    with (
+        mock.patch("torch.accelerator.device_count", return_value=1),
+        mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")),
+    ):
+        model.enable_parallelism(config=config)
+    with mock.patch("foveal.distributed.attention", attention):
+        torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-5)
+    return attention.call_count
+
+
+@pytest.mark.parametrize("ranks", ["four"], indirect=True)
+@pytest.mark.parametrize("make", [wan, flux, qwen_image], ids=lambda make: make.__name__)
+@pytest.mark.parametrize(("ring", "ulysses"), [(4, 1), (2, 2)])
+def test_diffusers_own_context_parallelism(ranks, make, ring, ulysses):
+    assert ranks.run(in_parallel, make, ring, ulysses) == [2] * 4

@@ -41,3 +41,11 @@ def test_a_tiny_gpt_learns_as_it_does_with_sdpa(train_gpt, tmp_path):
     assert losses["sdpa"] < 5.4  # Guessing gives 5.55.
     assert losses == pytest.approx(dict.fromkeys(losses, losses["sdpa"]), rel=0.01)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_scaling_estimate_adds_transfers_to_work(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["estimate", "--tokens=64", "--heads=8", "--device=cpu"])
+    runpy.run_path(str(EXAMPLES / "scaling_estimate.py"), run_name="__main__")
+    rows = [list(map(float, x.split())) for x in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[0] for row in rows] == [1, 8, 8, 16, 32, 64, 64]
+    assert all(0 < row[3] <= row[4] and 0 < row[5] <= row[6] for row in rows)

@@ -11,7 +11,7 @@ def test_only_the_listed_names_are_public():
     assert public == set(foveal.__all__) - {"__version__"}
     assert not any(
         isinstance(getattr(foveal, name), types.ModuleType)
-        for name in public - {"compat", "fp8", "integrations", "nn", "quantize"}
+        for name in public - {"compat", "distributed", "fp8", "integrations", "nn", "quantize"}
     )
 
 

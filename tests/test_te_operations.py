@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from foveal import InvalidArgumentError, UnsupportedError
+from foveal import InvalidArgumentError
 from foveal.compat import transformer_engine as te
 from support.features import normal
 from support.fp8 import E4M3, E5M2, assert_rounded, assert_same_codes, gelu, gelu_slope
@@ -246,6 +246,6 @@ def test_bad_input_is_refused():
             call()
     with refusal(InvalidArgumentError, "no out to add to"):
         te.gemm(x, x, x.dtype, x, accumulate=True)
-    with refusal(UnsupportedError, "ub_algo"):
+    with refusal(AssertionError, "needs a UbufCommOverlap"):
         te.gemm(x, x, x.dtype, x, ub_algo=te.UbufOverlapAlgo.BULK_OVERLAP_AG)
     assert not meta.amax_history.any()

@@ -1,6 +1,6 @@
 """Fused attention at 8-bit speed."""
 
-from foveal import compat, fp8, integrations, nn, quantize
+from foveal import compat, distributed, fp8, integrations, nn, quantize
 from foveal._attention import Explanation, attention, explain
 from foveal._audit import audit
 from foveal._audit_report import Audit
@@ -45,6 +45,7 @@ __all__ = [
     "attention_with_prefix",
     "audit",
     "compat",
+    "distributed",
     "explain",
     "explain_backward",
     "fp8",

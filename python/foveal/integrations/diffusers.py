@@ -13,10 +13,12 @@ from diffusers.models.attention_dispatch import AttentionBackendName, _Attention
 from torch import Tensor
 from torch.nn import Module
 
+from foveal import distributed
 from foveal._errors import UnsupportedError
 from foveal._modules import modules_of
 from foveal._options import PRECISIONS, Precision
 from foveal._plan import Choice, named_precisions, plan_of, precisions_for
+from foveal._sdpa import autocast
 from foveal.integrations import _calls
 from foveal.integrations._routing import RoutedForward
 
@@ -30,7 +32,10 @@ _ATTENTION_CALLS = frozenset(["scaled_dot_product_attention", "dispatch_attentio
 def register() -> None:
     """Adds the back ends "foveal", "foveal_balanced" and "foveal_fast" to diffusers' own."""
     for precision in PRECISIONS:
-        _AttentionBackendRegistry.register(_name_of(precision))(_backend(precision))
+        add = _AttentionBackendRegistry.register(
+            _name_of(precision), supports_context_parallel=True
+        )
+        add(_backend(precision))
 
 
 def enable(model: object, precision: Choice = "exact") -> None:
@@ -135,6 +140,34 @@ def _name_of(precision: Precision) -> AttentionBackendName:
     return AttentionBackendName(value)
 
 
+def _across_ranks(
+    config: Any,
+    precision: Precision,
+    scale: float | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+) -> Tensor:
+    """diffusers shares the tokens out. The ring and the all-to-all are foveal's."""
+    axes = (config._ring_mesh, config._ulysses_mesh)
+    if mask is not None and mask.shape[-1] != k.shape[2]:  # It is of all ranks' keys.
+        mask = distributed.shard(mask, -1, group=axes)
+    is_key_mask = mask is None or (mask.dtype == torch.bool and set(mask.shape[1:-1]) <= {1})
+    if dropout or is_causal or not is_key_mask:
+        raise UnsupportedError(
+            "under diffusers' context parallelism, foveal takes no dropout, no causal mask, and no "
+            "other mask than a boolean one of the keys. Disable foveal on this model."
+        )
+    key_mask = None if mask is None else mask.flatten(1).expand(len(k), -1)
+    operands = map(autocast, (q, k, v))
+    return distributed.attention(
+        *operands, group=axes, precision=precision, scale=scale, key_mask=key_mask
+    )
+
+
 def _backend(precision: Precision) -> Callable[..., Tensor]:
     # diffusers drops each argument that this does not name.
     def attend(
@@ -149,16 +182,17 @@ def _backend(precision: Precision) -> Callable[..., Tensor]:
         return_lse: bool = False,
         _parallel_config: object = None,
     ) -> Tensor:
-        if return_lse or _parallel_config is not None:
+        if return_lse:
             raise UnsupportedError(
-                "foveal's back end takes neither return_lse nor context parallelism. "
-                "Call foveal.integrations.diffusers.disable on this model."
+                "foveal's back end returns no log-sum-exp. Use foveal.attention."
             )
         if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
             attn_mask = attn_mask[:, None, None]
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         call = (q, k, v, attn_mask, dropout_p, is_causal)
-        if _calls.suits_foveal(q, v):
+        if shared := getattr(_parallel_config, "context_parallel_config", None):
+            out = _across_ranks(shared, precision, scale, *call)
+        elif _calls.suits_foveal(q, v):
             out = _calls.sdpa(precision, *call, scale=scale, enable_gqa=enable_gqa)
         else:
             out = torch.nn.functional.scaled_dot_product_attention(

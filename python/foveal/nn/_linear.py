@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -9,19 +10,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foveal._errors import InvalidArgumentError
 from foveal._tensors import outside_graphs
+from foveal.distributed._agreement import Description, agree
 from foveal.nn._checkpointing import unseen_by_selection
-from foveal.nn._module import HISTORY_LENGTH, Fp8Module, check_history_length
+from foveal.nn._module import HISTORY_LENGTH, Fp8Module, check_history_length, output_dtype
+from foveal.nn._parallel import Parallel, Split
 from foveal.nn._products import project
+from foveal.nn._recipe import Recipe
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Device = torch.device | str | None
 
 
 class Linear(Fp8Module, torch.nn.Linear):
-    """`history_length` is how many steps delayed scaling looks back."""
+    """A `torch.nn.Linear` whose weight may be split across ranks.
+
+    Args:
+        history_length: How many steps delayed scaling looks back.
+        parallel: "column" gives each rank a share of the outputs, and "row" of the inputs.
+        group: Those ranks: a process group or a mesh with one axis. By default, all.
+        sequence_parallel: Whether the ranks share out the first axis of a column-parallel layer's
+            input and of a row-parallel one's output. Otherwise each holds those whole.
+    """
 
     _SLOTS = (2, 1)
+    _split: Split | None = None
 
     def __init__(
         self,
@@ -32,13 +46,61 @@ class Linear(Fp8Module, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         history_length: int = HISTORY_LENGTH,
+        parallel: Parallel | None = None,
+        group: Any = None,
+        sequence_parallel: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._start_scaling(history_length)
+        if parallel is None:
+            if group is not None or sequence_parallel:
+                raise InvalidArgumentError("Linear: group and sequence_parallel need parallel.")
+            return
+        shared = out_features if parallel == "column" else in_features
+        self._split = split = Split.of(parallel, group, sequence_parallel, shared)
+        self._reduce = split.team.raise_to_largest
+        for name, whole in list(self.named_parameters()):
+            own = split.share(name, whole.detach()).clone(memory_format=torch.contiguous_format)
+            setattr(self, name, torch.nn.Parameter(own))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """A parallel layer takes its share of whole parameters."""
+        shapes = {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
+        for name, shape in shapes.items():
+            if self._split and getattr(state_dict.get(prefix + name), "shape", None) == shape:
+                state_dict[prefix + name] = self._split.share(name, state_dict[prefix + name])
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _forward_in_parallel(self, split: Split, recipe: Recipe | None, x: Tensor) -> Tensor:
+        width = self.weight.shape[1]
+
+        def describe() -> Description:
+            self._check_inputs(width, {"input": x})
+            ranks = len(split.team) if split.parallel == "row" else 1
+            if split.sequence_parallel and (x.ndim < 2 or len(x) % ranks != 0):
+                raise InvalidArgumentError(
+                    f"Linear: input is {list(x.shape)}. Pass [tokens, ..., {width}], with tokens "
+                    "that the ranks can share evenly."
+                )
+            needs = [torch.is_grad_enabled() and t.requires_grad for t in (x, *self.parameters())]
+            return {
+                "the input": [*x.shape, output_dtype(x)],
+                "the layer": [*self.weight.shape, split.parallel, split.sequence_parallel],
+                "needing gradients": needs,
+                "the recipe": recipe and [self.training, *dataclasses.astuple(recipe)],
+            }, None
+
+        agree("Linear", [split.team], describe)
+        with unseen_by_selection():
+            call = self._begin(recipe, width, input=x) if recipe else None
+            return split.project(call, output_dtype(x), x, self.weight, self.bias)
 
     @outside_graphs
     def forward(self, input: Tensor) -> Tensor:
-        if (recipe := self._recipe()) is None:
+        recipe = self._recipe()
+        if self._split is not None:
+            return self._forward_in_parallel(self._split, recipe, input)
+        if recipe is None:
             return functional.linear(input, self.weight, self.bias)
         with unseen_by_selection():
             call = self._begin(recipe, self.in_features, input=input)

@@ -12,7 +12,7 @@ from foveal._tensors import check_tensors
 from foveal.fp8._calls import WIDE_TYPES
 from foveal.nn._checkpointing import is_repeated, may_be_repeated
 from foveal.nn._recipe import ACTIVE, Recipe
-from foveal.nn._scales import Call, History, Quantizer
+from foveal.nn._scales import Call, History, Quantizer, Reduce
 
 FORMAT_VERSION = 1
 HISTORY_LENGTH = 1024
@@ -25,6 +25,8 @@ _KEYS = (_VERSION, *[f"fp8_{x}_{part}" for x in _PASSES for part in ("amax_histo
 class Fp8Module(torch.nn.Module):
     # The stored state follows their order: a new slot needs a new format version.
     _SLOTS: ClassVar[tuple[int, int]]
+
+    _reduce: Reduce | None = None
 
     def _start_scaling(self, history_length: int) -> None:
         check_history_length(history_length)
@@ -40,8 +42,7 @@ class Fp8Module(torch.nn.Module):
             self._last_recipe = recipe
         return recipe
 
-    def _begin(self, recipe: Recipe, width: int, **inputs: Tensor) -> Call:
-        """Checks the inputs first, so that a refused call leaves the state as it was."""
+    def _check_inputs(self, width: int, inputs: dict[str, Tensor]) -> None:
         operation = type(self).__name__
         check_tensors(operation, inputs, inputs)
         parameter = next(self.parameters())
@@ -56,6 +57,10 @@ class Fp8Module(torch.nn.Module):
                     f"weights are {parameter.dtype} on {parameter.device}. Pass [..., {width}] on "
                     "that device, with both in bfloat16, float16 or float32."
                 )
+
+    def _begin(self, recipe: Recipe, width: int, **inputs: Tensor) -> Call:
+        """Checks the inputs first, so that a refused call leaves the state as it was."""
+        self._check_inputs(width, inputs)
         x = next(iter(inputs.values()))
         is_delayed = recipe.scaling == "delayed" and self.training and x.numel() > 0
         forward, backward = (
@@ -63,11 +68,12 @@ class Fp8Module(torch.nn.Module):
             if is_delayed and not torch.is_inference_mode_enabled()
             else (None, None)
         )
-        autocasts = torch.is_autocast_enabled(x.device.type)
         return Call(
             recipe,
-            Quantizer(recipe, torch.float8_e4m3fn, forward, x.device, advances=not is_repeated()),
-            torch.get_autocast_dtype(x.device.type) if autocasts else x.dtype,
+            Quantizer(
+                recipe, torch.float8_e4m3fn, forward, x.device, not is_repeated(), self._reduce
+            ),
+            output_dtype(x),
             torch.is_grad_enabled(),
             backward,
         )
@@ -113,6 +119,11 @@ class Fp8Module(torch.nn.Module):
             if not (scales.isfinite() & (scales >= 0)).all():
                 return f"has a {name} scale that is negative or not finite. {way_out}"
         return None
+
+
+def output_dtype(x: Tensor) -> torch.dtype:
+    autocasts = torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if autocasts else x.dtype
 
 
 def check_history_length(length: int) -> None:

@@ -14,6 +14,8 @@ from foveal import fp8
 from foveal.nn._recipe import Recipe
 
 Result = TypeVar("Result")
+Reduce = Callable[[Tensor], None]
+"""Raises amaxes to the largest of all ranks."""
 
 
 class History:
@@ -47,7 +49,9 @@ class Quantizer:
         history: History | None,
         device: torch.device,
         advances: bool,
+        reduce: Reduce | None = None,
     ) -> None:
+        self.reduce = reduce
         self.dtype, self._recipe, self._history, self._device = dtype, recipe, history, device
         if history is None:
             return
@@ -80,6 +84,8 @@ class Quantizer:
 
     def _update(self, amaxes: Tensor, scales: Tensor, descales: Tensor) -> None:
         recipe = self._recipe
+        if self.reduce is not None:
+            self.reduce(amaxes[0])
         fp8.update_scales(
             amaxes,
             scales,
@@ -104,4 +110,6 @@ class Call:
     def backward(self, device: torch.device, is_first: bool) -> Quantizer:
         """Only the call's first backward function starts a new step of the history."""
         dtype = self.recipe.gradient_dtype
-        return Quantizer(self.recipe, dtype, self.backward_history, device, advances=is_first)
+        return Quantizer(
+            self.recipe, dtype, self.backward_history, device, is_first, self.forward.reduce
+        )

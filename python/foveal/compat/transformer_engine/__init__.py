@@ -33,6 +33,7 @@ from foveal.compat.transformer_engine._checks import (
     check_tensor,
 )
 from foveal.compat.transformer_engine._gemm import fp8_gemm, gemm
+from foveal.compat.transformer_engine._overlap import UbufCommOverlap, UbufP2PCommOverlap
 from foveal.compat.transformer_engine._recipe import DelayedScaling, Format, amax_and_scale_update
 from foveal.compat.transformer_engine._types import (
     DType,
@@ -53,7 +54,9 @@ __all__ = [
     "Format",
     "TE_DType",
     "TORCH_DType",
+    "UbufCommOverlap",
     "UbufOverlapAlgo",
+    "UbufP2PCommOverlap",
     "amax_and_scale_update",
     "cast_from_fp8",
     "cast_to_fp8",

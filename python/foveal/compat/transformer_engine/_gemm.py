@@ -8,8 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from foveal import fp8
-from foveal._errors import UnsupportedError
+from foveal.compat.transformer_engine._overlap import overlapped_gemm
 from foveal.compat.transformer_engine._types import (
     FORMATS,
     DType,
@@ -51,7 +50,7 @@ def fp8_gemm(
     extra_output_tensor: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | None:
     """B @ A.T. Returns those of `out` (unless it was passed) and `gelu_input` that there are."""
-    _check_common("fp8_gemm", A, B, ub_algo, ub, extra_output_tensor)
+    _check_matrices(A, B)
     require(bias is not None or not use_bias, "use_bias is set, but there is no bias. Pass one.")
     if bias is not None and not use_bias:  # It still gives its type to gelu_input.
         bias = torch.zeros_like(bias) if gelu else None
@@ -69,7 +68,10 @@ def fp8_gemm(
         target, out_dtype = buffer_as_fp8("out", out, D_dtype), FORMATS[D_dtype]
     else:
         require(out_index is None, "out_index is for an FP8 output. Pass an FP8 D_dtype as well.")
-    result, gelu_input, _ = fp8.gemm(
+    result, gelu_input, _ = overlapped_gemm(
+        ub_algo,
+        ub,
+        extra_output_tensor,
         as_fp8("B", B, B_dtype),
         as_fp8("A", A, A_dtype).T,
         a_descale=slot_of(B_scale_inv, B_fp8_tensor),
@@ -110,7 +112,7 @@ def gemm(
 
     The product is B @ A.T for "TN", B @ A for "NN", and B.T @ A for "NT".
     """
-    _check_common("gemm", A, B, ub_algo, ub, extra_output_tensor)
+    _check_matrices(A, B)
     require(layout in ("TN", "NN", "NT"), f"layout is {layout!r}. Pass 'TN', 'NN' or 'NT'.")
     require(
         A.dtype == B.dtype == dtype, f"A is {A.dtype} and B is {B.dtype}. Convert both to {dtype}."
@@ -119,7 +121,10 @@ def gemm(
     require(gelu_input is not None or not (gelu and grad), "gelu with grad needs gelu_input.")
     adds_bias = use_bias and not grad
     require(bias is not None or not adds_bias, "use_bias is set, but there is no bias. Pass one.")
-    result, pre_activation, grad_bias = fp8.gemm(
+    result, pre_activation, grad_bias = overlapped_gemm(
+        ub_algo,
+        ub,
+        extra_output_tensor,
         B.T if layout == "NT" else B,
         A.T if layout == "TN" else A,
         bias=bias if adds_bias else None,
@@ -139,10 +144,5 @@ def gemm(
     )
 
 
-def _check_common(operation: str, A: Tensor, B: Tensor, *overlap: object) -> None:
+def _check_matrices(A: Tensor, B: Tensor) -> None:
     require(A.ndim == B.ndim == 2, f"A is {list(A.shape)} and B is {list(B.shape)}. Pass matrices.")
-    if any(argument is not None for argument in overlap):
-        raise UnsupportedError(
-            f"{operation}: communication is not overlapped with the product. Leave ub_algo, ub and "
-            "extra_output_tensor unset, and call torch.distributed beside it."
-        )

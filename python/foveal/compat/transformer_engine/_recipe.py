@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveal import fp8
 from foveal.compat.transformer_engine._types import FP8TensorMeta, require
+from foveal.distributed._team import Team
 
 
 class _Limits(NamedTuple):
@@ -27,7 +28,7 @@ class Format(enum.Enum):
 
 @dataclasses.dataclass
 class DelayedScaling:
-    """`override_linear_precision` and `reduce_amax` are for the caller's own layers to read."""
+    """`override_linear_precision` is for the caller's own layers to read."""
 
     margin: int = 0
     interval: int = 1
@@ -64,7 +65,8 @@ def amax_and_scale_update(
 
     Without `update_weight_scale_inv`, only the slots that `"scaling_fwd_non_weight_mask"` (or
     `_bwd_`) marks get a new `scale_inv`. With an `interval`, the calls are counted in `fp8_meta`,
-    and those in between do nothing.
+    and those in between do nothing. With `reduce_amax`, the ranks of any `fp8_meta["fp8_group"]`
+    first take the largest of their latest amaxes.
     """
     key = "scaling_fwd" if fwd_update else "scaling_bwd"
     recipe: DelayedScaling = fp8_meta["recipe"]
@@ -77,6 +79,8 @@ def amax_and_scale_update(
     kept = None if update_weight_scale_inv else ~fp8_meta[mask]
     calls = fp8_meta.get(f"{key}_calls", 0)
     if calls % recipe.interval == 0:
+        if recipe.reduce_amax and fp8_meta.get("fp8_group") is not None:
+            Team.of(fp8_meta["fp8_group"]).raise_to_largest(meta.amax_history[0])
         hybrid = not fwd_update and recipe.fp8_format is Format.HYBRID
         _update(meta, recipe, torch.float8_e5m2 if hybrid else torch.float8_e4m3fn, kept)
     if recipe.interval > 1:
