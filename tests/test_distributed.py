@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal import BackendError, InvalidArgumentError, UnsupportedError, _yardstick, distributed
@@ -132,11 +133,46 @@ def in_8_bits(device, kind):
 )
 def test_8_bit_operands_travel_with_little_loss(ranks, kind):
     """The ring's are rounded once, as in one process. Ulysses rounds its own twice, which adds
-    about 0.65% for each operand in quadrature, and more where keys drift from their mean."""
+    about 0.6% for each operand in quadrature, and more where keys drift from their mean."""
     for results in ranks.run(in_8_bits, ranks.device, kind):
         for (ulysses, precision), (error, single, _) in results.items():
             on_the_way = 1.5 if ulysses > 1 and precision != "exact" else 0
             assert error < math.hypot(1.2 * single, on_the_way)
+
+
+def with_garbage_in_padding(device, garbage):
+    """In the queries too, and in tensors that no tuned GPU kernel can read as they are."""
+    whole = random_inputs(device, 256, 256, batch=1, heads=4)
+    is_token = torch.arange(256, device=device) < 201
+    expected = _yardstick.reference(*(x[:, :, is_token] for x in whole))[0]
+    options = {"precision": "balanced", "key_mask": distributed.shard(is_token[None], 1)}
+    spoilt = [x.where(is_token[:, None], x * garbage).mT.contiguous().mT for x in whole]
+    for ulysses in degrees():
+        out = distributed.attention(*map(distributed.shard, spoilt), ulysses=ulysses, **options)
+        assert _yardstick.error_percent(distributed.gather(out)[:, :, is_token], expected) < 1.4
+
+
+@pytest.mark.parametrize("garbage", [math.nan, 1000])
+def test_padding_spoils_no_token(ranks, garbage):
+    ranks.run(with_garbage_in_padding, ranks.device, garbage)
+
+
+def odd_calls():
+    tokens = 8 * dist.get_rank()
+    q, k, v = random_inputs("cpu", tokens, tokens, dtype=torch.float16)
+    with torch.autocast("cpu"):
+        assert distributed.attention(q, k, v, ulysses=2).shape == q.shape
+    checkpoint(
+        distributed.attention, q, k, v.requires_grad_(), use_reentrant=False
+    ).sum().backward()
+    with refusal(UnsupportedError, "a ring trains in"):
+        distributed.attention(q, k, v, precision="fast", kernel="cpu_portable_fast")
+    return distributed.gather(torch.full((1, 5), dist.get_rank())[:, 0], 0).tolist()
+
+
+@over("two")
+def test_autocast_and_a_checkpoint_with_an_empty_share(ranks):
+    assert ranks.run(odd_calls) == [[0, 1]] * 2
 
 
 def bytes_sent(device):

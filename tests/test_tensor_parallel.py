@@ -173,6 +173,8 @@ def loading_and_refusals():
         foveal.nn.Linear(8, 5, parallel="column")
     with refusal(InvalidArgumentError, "disagree on the shape"):
         te.UbufCommOverlap(torch.empty(4, 3 + dist.get_rank()), dist.get_rank(), 2)
+    with pytest.raises((AttributeError, InvalidArgumentError), match="NoneType"):
+        te.UbufCommOverlap(x[:2] if dist.get_rank() else None, dist.get_rank(), 2)
     torch.testing.assert_close(layer(own), whole(x))
     with torch.autocast("cpu"):
         layer(own).sum().backward()
@@ -182,3 +184,38 @@ def loading_and_refusals():
 @pytest.mark.parametrize("ranks", ["two"], indirect=True)
 def test_loading_and_refusals(ranks):
     ranks.run(loading_and_refusals)
+
+
+def checkpoints(folder, parallel):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    torch.manual_seed(0)
+    saved, loaded = (foveal.nn.Linear(8, 4, parallel=parallel) for _ in range(2))
+    checkpoint.save(saved.state_dict(), checkpoint_id=folder)
+    checkpoint.load(state := state_dict.get_model_state_dict(loaded), checkpoint_id=folder)
+    loaded.load_state_dict(state)
+    torch.testing.assert_close([*loaded.parameters()], [*saved.parameters()], rtol=0, atol=0)
+
+    states = [None, None]
+    dist.all_gather_object(states, state)
+    with refusal(RuntimeError, f"weight_share_{1 - dist.get_rank()}_of_2"):
+        loaded.load_state_dict(states[1 - dist.get_rank()])
+
+    fresh = foveal.nn.Linear(8, 4, device="meta", parallel=parallel).to_empty(device="cpu")
+    torch.manual_seed(0)
+    fresh.reset_parameters()
+    torch.testing.assert_close([*fresh.parameters()], [*saved.parameters()], rtol=0, atol=0)
+
+    x = torch.ones(3, saved.weight.shape[1])
+    with foveal.nn.fp8_autocast():
+        saved(x)
+        with refusal(InvalidArgumentError, "which scales have started"):
+            (saved if dist.get_rank() else fresh)(x)
+    return sorted(key for key in state if not key.startswith("fp8_"))
+
+
+@pytest.mark.parametrize("ranks", ["two"], indirect=True)
+@pytest.mark.parametrize(("parallel", "bias"), [("column", "bias_share_1_of_2"), ("row", "bias")])
+def test_each_rank_stores_and_resets_its_own_share(ranks, tmp_path, parallel, bias):
+    assert ranks.run(checkpoints, tmp_path, parallel)[1] == [bias, "weight_share_1_of_2"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from foveal._errors import FovealError, InvalidArgumentError, UnsupportedError
+from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal.distributed._team import Team
 
 Description = tuple[Mapping[str, object], object]
@@ -24,7 +24,7 @@ def agree(operation: str, teams: Sequence[Team], describe: Callable[[], Descript
     try:
         shared, record["own"] = describe()
         record["same"] = {name: repr(x) for name, x in {"operation": operation, **shared}.items()}
-    except (FovealError, TypeError, AssertionError) as error:
+    except Exception as error:
         failure = error
         record |= {"error": str(error), "unsupported": isinstance(error, UnsupportedError)}
     records = [record]

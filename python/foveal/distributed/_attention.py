@@ -66,6 +66,10 @@ def attention(
         trains = check_tensors(_NAME, tensors, tensors)
         _check_call(q, k, v, key_mask, options | {"causal": causal, "window": window})
         _check_ulysses(ulysses, axes, q.shape[1])
+        if trains and kernel is not None and precision != "exact" and len(axes[0]) > (ulysses or 1):
+            raise UnsupportedError(
+                f'{_NAME}: a ring trains in "exact". Pass that precision, or leave kernel unset.'
+            )
         shared: dict[str, object] = {
             f"{name} without its tokens": [*x.shape[:2], x.shape[3]] for name, x in tensors.items()
         }

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from foveal.distributed._codecs import Int8, Plain
+from foveal.distributed._codecs import Int8, Plain, agreed_mean
 from foveal.distributed._ring import Keys, Ring
 from foveal.distributed._ulysses import AllToAll, Heads, all_heads, rounds_of
 
 # The channels that share a scale on the way. `fast` has more room in its error than in its bytes.
-_RUN_CHANNELS = {"balanced": 16, "fast": 64}
+_RUN_CHANNELS = {"balanced": 16, "fast": 128}
+# Padding could spoil a mean of the queries, so it is short runs that contain their outliers.
+_QUERY_RUN_CHANNELS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +43,10 @@ class Job:
             return [Plain(x) for x in (q, k, v)]
         run, teams = _RUN_CHANNELS[options["precision"]], (team, self.ring.team)
         return [
-            Int8(q, teams, run, None, keeps_mean=True),
-            Int8(k, teams, run, mask, keeps_mean=options["softcap"] is not None),
-            Int8(v, teams, run, mask, keeps_mean=True)
+            Int8(q, _QUERY_RUN_CHANNELS),
+            # A mean that all keys share shifts a row's scores alike, and can stay out.
+            Int8(k, run, agreed_mean(k, teams, mask), keeps_mean=options["softcap"] is not None),
+            Int8(v, run, agreed_mean(v, teams, mask))
             if options["precision"] == "fast"
             else Plain(v),
         ]
@@ -79,7 +82,8 @@ class Attention(torch.autograd.Function):
             if job.trains:
                 saved += [*qs, *outs, *[lse for _, lse in results], *ks, *vs]
         ctx.job, ctx.masks, ctx.likes = job, masks, likes
-        ctx.save_for_backward(*saved)
+        # A rank without tokens must save something too, or a checkpoint would not repeat its call.
+        ctx.save_for_backward(*saved, q.new_empty(0))
         return all_heads(returns)
 
     @staticmethod

@@ -77,6 +77,7 @@ class Ring:
     ) -> list[tuple[Tensor, Tensor]]:
         """The output and log-sum-exp of each run of queries. `like` has no tokens."""
         own, like = [self._staged(x) for x in own], self._staged(like)
+        qs = qs if self.layout is None else [_aligned(q) for q in qs]
         options = self.options.copy()
         if not self.is_one_call():
             options["out_dtype"] = torch.float32  # So that the result is rounded only once.
@@ -153,9 +154,9 @@ class Ring:
         if self.layout is None or not (isinstance(k, Tensor) and isinstance(v, Tensor)):
             return keys
         given: Any = {"mask": mask, "layout": self.layout}
-        staged: list[Any] = [quantize.key(k, **given), v]
+        staged: list[Any] = [quantize.key(_aligned(k), **given), _aligned(v)]
         if self.options["precision"] == "fast":
-            staged[1] = quantize.value(v, **given)
+            staged[1] = quantize.value(staged[1], **given)
         k, v = (x if isinstance(x, Tensor) else dataclasses.replace(x, _mask=None) for x in staged)
         return Keys(k, v, mask)
 
@@ -165,6 +166,13 @@ def _attend(q: Tensor, keys: Keys, options: dict[str, Any], true_lse: bool) -> t
     tensors, values = sort_arguments(operands, True, options | {"mask": keys.mask})
     values["with_backward" if true_lse else "lse_only_merged"] = True
     return (attend_staged if isinstance(keys.k, Quantized) else _direct.attend)(tensors, values)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Quantised keys leave a GPU no general kernel to fall back on."""
+    steps = [x.data_ptr(), *(stride * x.itemsize for stride in x.stride()[:3])]
+    suits = x.stride(3) == 1 and all(step % 16 == 0 for step in steps)
+    return x if suits else x.clone(memory_format=torch.contiguous_format)
 
 
 def _zeros(like: Tensor) -> Tensor:

@@ -101,7 +101,8 @@ class Team:
         for receives, parcels in ((True, incoming), (False, outgoing)):
             for member, tensors in parcels.items():
                 for tensor in (x for x in tensors if x.numel() > 0):
-                    data = (tensor if receives else tensor.contiguous()).view(-1).view(torch.uint8)
+                    data = tensor if receives else tensor.contiguous()
+                    data = data.as_strided((data.numel(),), (1,)).view(torch.uint8)
                     if data.is_cuda and self._backend_for("cuda") == "gloo":  # It reads the host.
                         data, target = (
                             torch.empty_like(data, device="cpu") if receives else data.cpu(),

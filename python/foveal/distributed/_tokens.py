@@ -57,7 +57,10 @@ def runs_of(spans: Sequence[Span]) -> list[list[Span]]:
 
 
 def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+    if len(parts) == 1:
+        return parts[0]
+    with torch.autocast(parts[0].device.type, enabled=False):  # It refuses the other 16-bit type.
+        return torch.cat(list(parts), dim)
 
 
 def axes_of(group: Any) -> list[Team]:

@@ -159,7 +159,7 @@ def _across_ranks(
     if dropout or is_causal or not is_key_mask:
         raise UnsupportedError(
             "under diffusers' context parallelism, foveal takes no dropout, no causal mask, and no "
-            "other mask than a boolean one of the keys. Disable foveal on this model."
+            "other mask than a boolean one of the keys. Run this model on one device."
         )
     key_mask = None if mask is None else mask.flatten(1).expand(len(k), -1)
     operands = map(autocast, (q, k, v))

@@ -63,11 +63,37 @@ class Linear(Fp8Module, torch.nn.Linear):
             own = split.share(name, whole.detach()).clone(memory_format=torch.contiguous_format)
             setattr(self, name, torch.nn.Parameter(own))
 
+    def __getattr__(self, name: str) -> Any:
+        """torch.distributed.checkpoint wants an attribute for each key of the state."""
+        own = name.partition("_share_")[0]
+        is_key = self._split is not None and name == self._split.key_for(own)
+        return super().__getattr__(own if is_key else name)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self._split is None:
+            super().reset_parameters()
+            return
+        sizes = (self.in_features, self.out_features, self.bias is not None)
+        whole = torch.nn.Linear(*sizes, self.weight.device, self.weight.dtype)
+        for name, x in whole.named_parameters():
+            getattr(self, name).copy_(self._split.share(name, x))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._split is not None:
+            for name, _ in self.named_parameters():
+                destination[prefix + self._split.key_for(name)] = destination.pop(prefix + name)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        """A parallel layer takes its share of whole parameters."""
+        """A parallel layer takes its own share, or cuts it from whole parameters."""
         shapes = {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
         for name, shape in shapes.items():
-            if self._split and getattr(state_dict.get(prefix + name), "shape", None) == shape:
+            if self._split is None:
+                break
+            if (key := prefix + self._split.key_for(name)) in state_dict:
+                state_dict[prefix + name] = state_dict.pop(key)
+            elif getattr(state_dict.get(prefix + name), "shape", None) == shape:
                 state_dict[prefix + name] = self._split.share(name, state_dict[prefix + name])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
@@ -87,6 +113,8 @@ class Linear(Fp8Module, torch.nn.Linear):
                 "the input": [*x.shape, output_dtype(x)],
                 "the layer": [*self.weight.shape, split.parallel, split.sequence_parallel],
                 "needing gradients": needs,
+                "inference mode": torch.is_inference_mode_enabled(),
+                "which scales have started": [x.started for x in self._histories],
                 "the recipe": recipe and [self.training, *dataclasses.astuple(recipe)],
             }, None
 

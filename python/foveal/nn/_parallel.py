@@ -40,6 +40,11 @@ class Split:
             )
         return cls(team, parallel, sequence_parallel)
 
+    def key_for(self, name: str) -> str:
+        """In a `state_dict`. Under one key, a checkpoint would take the shares for copies."""
+        is_whole = len(self.team) == 1 or (self.parallel == "row" and name == "bias")
+        return name if is_whole else f"{name}_share_{self.team.index}_of_{len(self.team)}"
+
     def share(self, name: str, whole: Tensor) -> Tensor:
         """Of the weight or the bias."""
         if self.parallel == "row" and name == "bias":

@@ -40,6 +40,8 @@ class _Buffer:
             return shared | {"num_splits": splits}, None
 
         agree(type(self).__name__, [everyone], describe)
+        # NCCL wants a whole group in its first call, and the teams may not work at the same time.
+        everyone.raise_to_largest(sample.new_zeros(1, dtype=torch.float32))
         self._team, self._splits = everyone.runs(tp_size)[1], splits
         self._whole = sample.new_zeros(sample.shape)
 
