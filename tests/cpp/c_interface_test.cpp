@@ -360,7 +360,7 @@ TEST_F(CAttention, RefusesASizeThatWouldDropFields) {
   args.size -= 8;
   EXPECT_REFUSAL(foveal_attention(&args, &resources_), FOVEAL_INVALID_ARGUMENT, "the size of args");
   foveal_resources resources = resources_;
-  resources.size = sizeof(&resources);
+  resources.size = sizeof(void*);
   EXPECT_REFUSAL(foveal_attention(&args_, &resources), FOVEAL_INVALID_ARGUMENT,
                  "the size of resources is 8");
   attend();
