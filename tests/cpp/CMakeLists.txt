@@ -10,15 +10,16 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
-list(REMOVE_ITEM tests c_interface_test.cpp devices_test.cpp gpu_gemm_test.cpp
+set(c_tests c_attention_test.cpp c_operations_test.cpp)
+list(REMOVE_ITEM tests ${c_tests} devices_test.cpp gpu_gemm_test.cpp
      workspace_bound_test.cpp)
 add_executable(foveal_tests ${tests})
 target_link_libraries(foveal_tests PRIVATE foveal foveal_internal GTest::gtest_main)
 # Optimising these would take far longer than running them.
-set_source_files_properties(c_interface_test.cpp gpu_gemm_test.cpp workspace_bound_test.cpp
+set_source_files_properties(${c_tests} gpu_gemm_test.cpp workspace_bound_test.cpp
                             PROPERTIES COMPILE_OPTIONS -O0)
 if(FOVEAL_PACKAGE)
-  target_sources(foveal_tests PRIVATE c_interface_test.cpp)
+  target_sources(foveal_tests PRIVATE ${c_tests})
   target_link_libraries(foveal_tests PRIVATE foveal_c)
 endif()
 
