@@ -3,6 +3,7 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "core/overlap.hpp"
+#include "core/parcels.hpp"
 #include "core/text.hpp"
 #include "operands.hpp"
 
@@ -31,6 +32,11 @@ struct Parser {
   template <class Kind>
   [[nodiscard]] Kind codes(nb::handle fields) const {
     return as<Kind>(parse_codes(operation, "codes", fields, kAxes));
+  }
+
+  template <class Kind>
+  [[nodiscard]] Kind parcel(nb::handle fields) const {
+    return as<Kind>(parse_codes(operation, "the parcel", fields, nullptr));
   }
 
   [[nodiscard]] Output result(nb::handle fields) const {
@@ -111,6 +117,22 @@ void run_normalize(nb::handle x, nb::handle mean, nb::handle scales, nb::handle 
               parse.result(result), resources_of(resources));
 }
 
+void run_to_parcel(nb::handle x, nb::handle mean, int64_t run, nb::handle parcel,
+                   nb::handle resources) {
+  const Parser parse{"to_parcel"};
+  const Input input = parse.x(x);
+  without_gil(to_parcel, input, parse.table("mean", mean), run, parse.parcel<Output>(parcel),
+              resources_of(resources));
+}
+
+void run_from_parcel(nb::handle parcel, nb::handle mean, int64_t run, nb::handle result,
+                     nb::handle resources) {
+  const Parser parse{"from_parcel"};
+  const auto input = parse.parcel<Input>(parcel);
+  without_gil(from_parcel, input, parse.table("mean", mean), run, parse.result(result),
+              resources_of(resources));
+}
+
 void bind_statistic(nb::module_& module, const char* name, decltype(&token_mean) operation) {
   module.def(name, [=](nb::handle x, nb::handle result, nb::handle resources) {
     const Parser parse{name};
@@ -134,6 +156,9 @@ void bind_quantize(nb::module_& module) {
   module.def("from_int8", &run_from_int8);
   module.def("to_fp8", &run_to_fp8, any, any, any, any, any, any);
   module.def("normalize", &run_normalize, any, any, any, any, any);
+  module.def("to_parcel", &run_to_parcel, any, any, any, any, any);
+  module.def("from_parcel", &run_from_parcel, any, any, any, any, any);
+  module.def("parcel_bytes", &parcel_bytes);
   bind_statistic(module, "token_mean", token_mean);
   bind_statistic(module, "power_of_two_scales", power_of_two_scales);
   module.def("may_overlap", &share_memory);

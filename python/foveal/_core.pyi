@@ -118,6 +118,23 @@ def from_int8(
     resources: Resources,
     /,
 ) -> None: ...
+def parcel_bytes(tokens: int, dim: int, run: int, /) -> int: ...
+def to_parcel(
+    x: TensorFields,
+    mean: TensorFields | None,
+    run: int,
+    parcel: TensorFields,
+    resources: Resources,
+    /,
+) -> None: ...
+def from_parcel(
+    parcel: TensorFields,
+    mean: TensorFields | None,
+    run: int,
+    result: TensorFields,
+    resources: Resources,
+    /,
+) -> None: ...
 def to_fp8(
     x: TensorFields,
     largest_code: float,

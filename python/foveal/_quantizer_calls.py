@@ -133,6 +133,23 @@ def _statistic(name: str) -> Quantizer:
     return Quantizer(schema, lambda *arguments: [_new_table(*arguments)], fill)
 
 
+def new_parcel(like: Tensor, heads: int, tokens: int, run: int) -> Tensor:
+    size = _core.parcel_bytes(tokens, like.shape[3], run)
+    return like.new_empty((len(like), heads, size), dtype=torch.int8)
+
+
+def to_parcel(x: Tensor, mean: Tensor | None, run: int) -> Tensor:
+    """x - mean as INT8 [batch, heads, bytes], with a scale for each `run` channels of a token."""
+    parcel = new_parcel(x, x.shape[1], x.shape[2], run)
+    _core.to_parcel(describe(x), _fields(mean), run, describe(parcel), _resources(x))
+    return parcel
+
+
+def from_parcel(parcel: Tensor, mean: Tensor | None, run: int, result: Tensor) -> Tensor:
+    _core.from_parcel(describe(parcel), _fields(mean), run, describe(result), _resources(result))
+    return result
+
+
 _GROUPS = "int block, int? warp, str? per_thread"
 _CONVERTED = "Tensor x, ScalarType dtype, bool heads_inner"
 

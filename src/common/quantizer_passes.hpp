@@ -75,6 +75,21 @@ struct ConversionPass {
   }
 };
 
+/// Packs `numbers` into a parcel's codes and scales, or unpacks them. Its tiles have whole rows.
+struct ParcelPass {
+  static constexpr int kTileTokens = 64;
+  static constexpr int kLongestRun = 128;
+
+  QuantizerTiles tiles;
+  ElementView numbers, mean, codes, scales;
+  int run_channels;  ///< A power of two.
+  bool packs;
+
+  [[nodiscard]] FOVEAL_INLINE u8* scale_at(const QuantizerTile& tile, int token, int run) const {
+    return scales.at(tile.batch, tile.head, token, run);
+  }
+};
+
 /// The statistics of each span, as [batch][head][span][dim].
 struct SpanPass {
   static constexpr int kTileTokens = ChannelStatistics::kSpanTokens;

@@ -77,6 +77,33 @@ class Int8Scale {
   float reach_, step_, inverse_;
 };
 
+/// The scale of some channels of one token, which travels as a bfloat16.
+class ParcelScale {
+ public:
+  /// Rounding takes less than 0.5 / 127 off the step, so no code passes 127.
+  FOVEAL_INLINE explicit ParcelScale(float reach)
+      : step_(rounded_to(DType::bfloat16, larger_or_nan(reach, kLeastReach) / kInt8Max)),
+        inverse_(1 / step_) {}
+
+  [[nodiscard]] FOVEAL_INLINE float step() const { return step_; }
+
+  /// In the low byte. Under a step that is not finite it is 0, and stands for NaN.
+  [[nodiscard]] FOVEAL_INLINE u32 code(float value) const {
+    return is_finite(step_) ? bits_of(unfused_product(value, inverse_) + kIntegerRounder) : 0;
+  }
+
+  /// Half a step could carry the largest numbers of `dtype` to infinity.
+  static FOVEAL_INLINE float number(float code, float step, float mean, DType dtype) {
+    const float limit = dtype == DType::float16    ? 0x1.FFCp15F
+                        : dtype == DType::bfloat16 ? 0x1.FEp127F
+                                                   : 0x1.FFFFFEp127F;
+    return smaller_or_nan(larger_or_nan(unfused_product(code, step) + mean, -limit), limit);
+  }
+
+ private:
+  float step_, inverse_;
+};
+
 /// One channel over some tokens.
 struct alignas(16) ChannelStatistics {
   /// A head is cut into spans. Lane i adds up tokens i, i + kLanes, ... of a span; then the lanes

@@ -135,6 +135,53 @@ void normalize(const ConversionPass& pass, const Window& window) {
   }
 }
 
+/// The longest run takes two windows.
+void pack_parcel(const ParcelPass& pass, const Window& tile) {
+  static_assert(ParcelPass::kLongestRun == 2 * kChannels);
+  for (QuantizerTile at = tile; at.first_channel < pass.tiles.dim;
+       at.first_channel += ParcelPass::kLongestRun) {
+    QuantizerTile next = at;
+    next.first_channel = smaller(at.first_channel + kChannels, pass.tiles.dim);
+    const std::array windows{Window(pass.tiles, at), Window(pass.tiles, next)};
+    const std::array means{windows[0].channels(pass.mean, 0), windows[1].channels(pass.mean, 0)};
+    const int width = windows[0].width + windows[1].width, run = pass.run_channels;
+    for (int token = tile.first_token; token < tile.end_token; ++token) {
+      std::array<float, ParcelPass::kLongestRun> values;
+      for (const int half : {0, 1}) {
+        const Row row = windows[half].read(pass.numbers, token);
+        for (int c = 0; c < kChannels; ++c) values[half * kChannels + c] = row[c] - means[half][c];
+      }
+      u8* codes = windows[0].start(pass.codes, token);
+      for (int first = 0; first < width; first += run) {
+        const int end = smaller(first + run, width);
+        u32 reach = 0;
+        for (int c = first; c < end; ++c) reach = larger(reach, bits_of(magnitude_of(values[c])));
+        const ParcelScale scale(float_from_bits(reach));
+        for (int c = first; c < end; ++c) codes[c] = static_cast<u8>(scale.code(values[c]));
+        encode(DType::bfloat16,
+               pass.scale_at(tile, token, (windows[0].first_channel + first) / run), scale.step());
+      }
+    }
+  }
+}
+
+void unpack_parcel(const ParcelPass& pass, const Window& tile) {
+  for (QuantizerTile at = tile; at.first_channel < pass.tiles.dim; at.first_channel += kChannels) {
+    const Window window(pass.tiles, at);
+    const Row mean = window.channels(pass.mean, 0);
+    for (int token = tile.first_token; token < tile.end_token; ++token) {
+      Row row = window.read(pass.codes, token);
+      for (int first = 0; first < window.width; first += pass.run_channels) {
+        const int run = (at.first_channel + first) / pass.run_channels;
+        const float step = decode(DType::bfloat16, pass.scale_at(tile, token, run));
+        for (int c = first; c < smaller(first + pass.run_channels, kChannels); ++c)
+          row[c] = ParcelScale::number(row[c], step, mean[c], pass.numbers.dtype);
+      }
+      window.write(pass.numbers, token, row);
+    }
+  }
+}
+
 void summarize_span(const SpanPass& pass, const Window& window) {
   using Statistics = std::array<ChannelStatistics, kChannels>;
   Statistics nothing;
@@ -179,6 +226,10 @@ void run_quantizer(const Int8Pass& pass, int threads) {
 
 void run_quantizer(const ConversionPass& pass, int threads) {
   run_tiles(pass.input.dtype == DType::int8 ? decode_int8 : normalize, pass, threads);
+}
+
+void run_quantizer(const ParcelPass& pass, int threads) {
+  run_tiles(pass.packs ? pack_parcel : unpack_parcel, pass, threads);
 }
 
 void run_quantizer(const StatisticsPasses& passes, int threads) {

@@ -52,7 +52,7 @@ class Job:
         ]
 
     def keys_like(self, k: Tensor, v: Tensor, mask: Tensor | None, heads: Heads) -> Keys:
-        k, v = (Plain(x).room(heads[self.keys.team.index], 0)[0] for x in (k, v))
+        k, v = (Plain(x).room(heads[self.keys.team.index], 0) for x in (k, v))
         return Keys(k, v, None if mask is None else mask[:, None, None, :0])
 
     def masks(self, mask: Tensor | None) -> Sequence[Tensor | None]:

@@ -38,13 +38,16 @@ class AllToAll:
     def to_heads(self, operand: Plain, heads: Heads) -> Callable[[], list[Tensor]]:
         """Gives this member's heads of each run."""
         own, others = heads[self.team.index], self.team.others()
-        parcels = {m: operand.room(own, self.lengths[m]) for m in others}
-        transfer = self.team.exchange({m: operand.parcel(heads[m]) for m in others}, parcels)
+        parcels = {m: [operand.room(own, self.lengths[m])] for m in others}
+        transfer = self.team.exchange({m: [operand.parcel(heads[m])] for m in others}, parcels)
 
         def finish() -> list[Tensor]:
             transfer.wait()
-            arrived = parcels | {self.team.index: operand.parcel(own)}
-            shares = {self.first_rank + m: operand.unpacked(x, own) for m, x in arrived.items()}
+            arrived = parcels | {self.team.index: [operand.parcel(own)]}
+            shares = {
+                self.first_rank + m: operand.unpacked(x, own, self.lengths[m])
+                for m, [x] in arrived.items()
+            }
             return [
                 joined([shares[s.rank].narrow(2, s.offset, s.length) for s in run], 2)
                 for run in self.runs
@@ -61,8 +64,8 @@ class AllToAll:
         for run, x in zip(self.runs, results, strict=True):
             for span, piece in zip(run, x.split([s.length for s in run], 2), strict=True):
                 pieces[span.rank - self.first_rank].append(piece)
-        shares = [joined(x or like.room(heads[index], 0), 2) for x in pieces]
-        parcels = {m: like.room(heads[m], self.lengths[index]) for m in others}
+        shares = [joined(x or [like.room(heads[index], 0)], 2) for x in pieces]
+        parcels = {m: [like.room(heads[m], self.lengths[index])] for m in others}
         transfer = self.team.exchange({m: [shares[m]] for m in others}, parcels)
 
         def finish() -> list[Tensor]:

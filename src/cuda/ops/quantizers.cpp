@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxPackedInt8Dim = 32 * kRunChannels;
 
-enum class Step { int8, conversion, spans, channels, fp8 };
+enum class Step { int8, conversion, pack, unpack, spans, channels, fp8 };
 
 struct Variant {
   Step step;
@@ -50,6 +50,10 @@ Entry entry_of(const Variant& variant) {
     case Step::conversion:
       return {"convert", "ConversionPass", call("convert", ", " + spelling_of(variant.output)),
               kConversionThreads, 640};
+    case Step::pack:
+      return {"parcels", "ParcelPass", call("pack_parcel"), kParcelThreads, 640};
+    case Step::unpack:
+      return {"parcels", "ParcelPass", call("unpack_parcel"), kParcelThreads, 640};
     case Step::spans:
       return {"channels", "SpanPass", call("summarize_span"), kSpanThreads, 768};
     case Step::channels:
@@ -117,6 +121,7 @@ std::vector<Program> quantizer_programs(int sm) {
   };
   add({{.step = Step::int8, .input = kBrain},
        {Step::conversion, kBrain, kHalf},
+       {Step::pack, kBrain},
        {Step::spans, kBrain},
        {Step::channels},
        {Step::fp8, kBrain}});
@@ -128,6 +133,9 @@ std::vector<Program> quantizer_programs(int sm) {
        {.step = Step::int8, .triton = true},
        {Step::conversion, DType::int8, kBrain},
        {Step::conversion},
+       {Step::pack},
+       {Step::unpack, kBrain},
+       {Step::unpack},
        {Step::spans},
        {Step::fp8}});
   return programs;
@@ -150,6 +158,13 @@ void run_quantizer(const ConversionPass& pass, int device_index, void* stream) {
                   Launches::layout_of(pass.output, pass.tiles)};
   if (variant.input == kAnyLayout || variant.output == kAnyLayout) variant = {Step::conversion};
   launches.launch(variant, pass.tiles.count, pass);
+}
+
+void run_quantizer(const ParcelPass& pass, int device_index, void* stream) {
+  Variant variant{pass.packs ? Step::pack : Step::unpack};
+  if (Launches::layout_of(pass.codes, pass.tiles) != kAnyLayout)
+    variant.input = Launches::layout_of(pass.numbers, pass.tiles);
+  Launches(device_index, stream).launch(variant, pass.tiles.count, pass);
 }
 
 void run_quantizer(const StatisticsPasses& passes, int device_index, void* stream) {

@@ -12,6 +12,7 @@ namespace foveal::cuda {
 
 void run_quantizer(const Int8Pass& pass, int device_index, void* stream);
 void run_quantizer(const ConversionPass& pass, int device_index, void* stream);
+void run_quantizer(const ParcelPass& pass, int device_index, void* stream);
 void run_quantizer(const StatisticsPasses& passes, int device_index, void* stream);
 
 }  // namespace foveal::cuda

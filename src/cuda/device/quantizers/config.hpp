@@ -17,6 +17,7 @@ inline constexpr int kSpanThreads = kTileRuns * ChannelStatistics::kLanes;
 inline constexpr int kChannelThreads = 64;
 inline constexpr int kFp8Threads = kTileRuns * Fp8Pass::kTileTokens / Fp8Pass::kRunTokens;
 inline constexpr int kConversionThreads = 128;
+inline constexpr int kParcelThreads = 128;
 
 /// A thread holds a run of so many tokens, between finding their scales and encoding them.
 inline constexpr int kInt8ThreadTokens = 8;

@@ -47,8 +47,9 @@ class Int8Tile {
       return Scale(float_from_bits(reaches[group]), pass_.groups);
     };
     for_each_token(means, [&](const Run& run, int i, bool, const FloatRun& values) {
+      const Scale scale = scale_of(group_of(i));
       column<kHeld ? DType::int8 : kAnyLayout>(pass_.codes, run)
-          .write(i, codes_of(values, scale_of(group_of(i))));
+          .write(i, scale.is_usable() ? Int8Run::of(values, scale) : Int8Run{});
     });
     if (threadIdx.x < Int8Pass::kMaxTileGroups)
       pass_.write_scale(tile_, threadIdx.x, scale_of(threadIdx.x).step());
@@ -108,16 +109,6 @@ class Int8Tile {
     for (int distance = 1; distance < Runs; distance *= 2)
       reach = max(reach, __shfl_xor_sync(kAllLanes, reach, distance));
     return reach;
-  }
-
-  static FOVEAL_DEVICE Int8Run codes_of(const FloatRun& values, const Scale& scale) {
-    Int8Run codes{};
-    if (!scale.is_usable()) return codes;
-    const auto code = [&](int c) { return scale.code(values[c]); };
-    FOVEAL_UNROLL
-    for (int c = 0; c < kRunChannels; c += 4)
-      codes.words[c / 4] = pack_low_bytes(code(c), code(c + 1), code(c + 2), code(c + 3));
-    return codes;
   }
 
   const Int8Pass& pass_;

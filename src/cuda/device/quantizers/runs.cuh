@@ -35,6 +35,16 @@ struct Run {
 struct Int8Run {
   Vector<u32, kRunChannels / 4> words;
 
+  template <class Scale>
+  static FOVEAL_DEVICE Int8Run of(const FloatRun& values, const Scale& scale) {
+    const auto code = [&](int c) { return scale.code(values[c]); };
+    Int8Run codes;
+    FOVEAL_UNROLL
+    for (int c = 0; c < kRunChannels; c += 4)
+      codes.words[c / 4] = pack_low_bytes(code(c), code(c + 1), code(c + 2), code(c + 3));
+    return codes;
+  }
+
   FOVEAL_DEVICE float operator[](int c) const { return (signed char)(words[c / 4] >> c % 4 * 8); }
 };
 
