@@ -18,7 +18,7 @@ from support.processes import run_python
 
 pytestmark = pytest.mark.kernels(device="cpu")
 
-ISAS = ("portable", "avx2", "avx512")
+ISAS = ("portable", "avx2", "avx512", "amx")
 
 
 @pytest.mark.parametrize("causal", [False, "bottom_right"])
@@ -147,7 +147,7 @@ def test_the_environment_caps_the_instruction_set(cap):
     chosen, why_not_avx512 = run_python(code, FOVEAL_CPU_ISA=cap).splitlines()
     best = min(cap, _core.cpu_isas()[-1], key=ISAS.index)
     assert chosen == f"cpu_{best}_exact"
-    if best != "avx512":
+    if best in ISAS[:2]:
         assert f"allows only {best}" in why_not_avx512 or "not in this build" in why_not_avx512
 
 

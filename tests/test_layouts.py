@@ -63,7 +63,7 @@ def test_awkward_views_are_right_or_refused(kernel, layout, name):
             foveal.attention(**arguments, **kernel.forcing)
 
 
-@pytest.mark.kernels(family=("general", "cpu_avx512", "cpu_avx2", "cpu_portable"))
+@pytest.mark.kernels(family=("general", "cpu_amx", "cpu_avx512", "cpu_avx2", "cpu_portable"))
 def test_float32_views_at_any_offset_and_stride(kernel):
     q, k, v = inputs = kernel.inputs(64, 64, heads=4, dim=64, dtype=torch.float32)
     expected = kernel.check(*inputs)

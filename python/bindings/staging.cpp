@@ -8,7 +8,9 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
+#include "core/planner.hpp"
 #include "core/staged_layout.hpp"
+#include "core/validate.hpp"
 
 namespace nb = nanobind;
 
@@ -90,6 +92,9 @@ void bind_staging(nb::module_& module) {
   module.def("staging", &plan, "name"_a, "tensor"_a, "mask"_a.none(), "layout"_a, "cpu_threads"_a);
   module.def("substitute_staged", &substitute);
   module.def("dequantize_staged", &to_numbers);
+  module.def("staged_layout_of", [](const std::string& kernel) {
+    return kernel_named(kAttentionChecks, kernel_table(), kernel).staged_layout();
+  });
   module.def("staged_head_words", &head_words);
   module.attr("STAGED_FORMAT_VERSION") = kStagedFormatVersion;
 }

@@ -9,7 +9,7 @@
 namespace foveal {
 
 /// Each level includes those before it.
-enum class CpuIsa { portable, avx2, avx512 };
+enum class CpuIsa { portable, avx2, avx512, amx };
 
 struct DeviceInfo {
   Device device;

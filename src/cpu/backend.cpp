@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <ranges>
 
 #include "core/decoding.hpp"
 #include "core/environment.hpp"
@@ -18,13 +19,33 @@
 namespace foveal::cpu {
 namespace {
 
-constexpr std::array kIsas{CpuIsa::portable, CpuIsa::avx2, CpuIsa::avx512};
+constexpr std::array kIsas{CpuIsa::portable, CpuIsa::avx2, CpuIsa::avx512, CpuIsa::amx};
+constexpr std::array kVectorIsas{CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable};  // Best first.
 
 /// Keeps every sum of 8-bit products exact, and a thread's scratch near the size of its cache.
 constexpr int64_t kMaxHeadDim = 1024;
 
+const RoutineSet* amx_routines() {
+#ifdef FOVEAL_WITH_AMX
+  static const RoutineSet set = [] {
+    RoutineSet joined = amx::kTileRoutines;
+    joined.exact = avx512::kRoutines.exact;
+    joined.backward = avx512::kRoutines.backward;
+    return joined;
+  }();
+  return &set;
+#else
+  return nullptr;
+#endif
+}
+
 /// Null if the build lacks the instruction set.
-const RoutineSet* routines_of(CpuIsa isa) { return FOVEAL_FOR_ISA(isa, kRoutines); }
+const RoutineSet* routines_of(CpuIsa isa) {
+  return isa == CpuIsa::amx ? amx_routines() : FOVEAL_FOR_ISA(isa, kRoutines);
+}
+
+/// The one whose vectors it uses, and whose staged operands.
+CpuIsa vectors_of(CpuIsa isa) { return std::min(isa, CpuIsa::avx512); }
 
 CpuIsa isa_cap() {
   const auto wanted = environment("FOVEAL_CPU_ISA");
@@ -43,8 +64,9 @@ Refusal why_not_on(CpuIsa isa, int64_t dim, const DeviceInfo& device) {
     return refuse("is not in this build, whose compiler or target has no ", name_of(isa));
   }
   if (device.isa < isa) {
-    return refuse("needs ",
-                  isa == CpuIsa::avx2 ? "AVX2 with FMA and F16C" : "AVX-512 with VNNI and BF16",
+    constexpr std::array kNeeds{"", "AVX2 with FMA and F16C", "AVX-512 with VNNI and BF16",
+                                "AMX with INT8 and BF16, on Linux"};
+    return refuse("needs ", kNeeds.at(static_cast<size_t>(isa)),
                   ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));
   }
   if (dim > kMaxHeadDim) {
@@ -57,9 +79,9 @@ int64_t widest_dim(const AttentionProblem& problem) {
   return std::max(problem.query.dim(), problem.output.dim());
 }
 
-bool runs_in_bfloat16(const RoutineSet& set, const AttentionProblem& problem) {
-  return problem.query.dtype == DType::bfloat16 && set.exact_bfloat16 != nullptr &&
-         processor().gains_from_bfloat16;
+bool runs_in_bfloat16(CpuIsa isa, const AttentionProblem& problem) {
+  return problem.query.dtype == DType::bfloat16 &&
+         (isa == CpuIsa::amx || (isa == CpuIsa::avx512 && processor().gains_from_bfloat16));
 }
 
 class CpuKernel final : public Kernel {
@@ -74,12 +96,20 @@ class CpuKernel final : public Kernel {
     return why_not_on(isa_, widest_dim(problem), device);
   }
 
+  [[nodiscard]] std::string staged_layout() const override {
+    return concat("cpu_", name_of(vectors_of(isa_)));
+  }
+
   [[nodiscard]] Refusal why_slower(const AttentionProblem& problem,
                                    const DeviceInfo& /*device*/) const override {
     if (precision() == Precision::exact || problem.output.empty()) return std::nullopt;
     if (isa_ == CpuIsa::portable) {
       return refuse("portable C++ has no 8-bit dot product, so the exact kernel is faster");
     }
+    const bool exact_uses_tiles = isa_ == CpuIsa::amx && runs_in_bfloat16(isa_, problem) &&
+                                  problem.staged == StagedOperands{};
+    if (exact_uses_tiles && precision() == Precision::balanced)
+      return refuse("AMX has no INT16 product, so the exact kernel is faster on bfloat16");
     // Quantising costs the same for each token, and saves the same for each pair of them. On Zen 3
     // and on Sapphire Rapids, it about breaks even at 32 pairs a token and gains at 62.
     constexpr double kBreakEvenPairsPerToken = 40;
@@ -109,7 +139,7 @@ class CpuKernel final : public Kernel {
     const RoutineSet& set = *routines_of(isa_);
     if (precision() == Precision::fast) return *set.fast;
     if (precision() == Precision::balanced) return *set.balanced;
-    return runs_in_bfloat16(set, problem) ? *set.exact_bfloat16 : *set.exact;
+    return runs_in_bfloat16(isa_, problem) ? *set.exact_bfloat16 : *set.exact;
   }
 
   CpuIsa isa_;
@@ -178,7 +208,7 @@ class CpuBackwardKernel final : public BackwardKernel {
     const RoutineSet& set = *routines_of(isa_);
     // Rounding the output's gradient would part dO · V from dO · O, which it nearly cancels.
     const bool in_bfloat16 =
-        runs_in_bfloat16(set, problem.forward) && problem.output_gradient.dtype == DType::bfloat16;
+        runs_in_bfloat16(isa_, problem.forward) && problem.output_gradient.dtype == DType::bfloat16;
     const BackwardSet& backward = in_bfloat16 ? set.backward_bfloat16 : set.backward;
     return problem.forward.precision == Precision::exact ? *backward.exact : *backward.balanced;
   }
@@ -222,7 +252,7 @@ class CpuLayout final : public StagedLayout {
 }  // namespace
 
 std::string_view name_of(CpuIsa isa) {
-  constexpr std::array<std::string_view, kIsas.size()> kNames{"portable", "avx2", "avx512"};
+  constexpr std::array<std::string_view, kIsas.size()> kNames{"portable", "avx2", "avx512", "amx"};
   return kNames.at(static_cast<size_t>(isa));
 }
 
@@ -243,8 +273,8 @@ const DeviceInfo& device_info() {
 
 KernelList kernels() {
   KernelList list;
-  for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
-    list.push_back(std::make_unique<CpuDecodeKernel>(isa));
+  for (const CpuIsa isa : kVectorIsas) list.push_back(std::make_unique<CpuDecodeKernel>(isa));
+  for (const CpuIsa isa : kIsas | std::views::reverse) {
     for (const Precision precision : {Precision::fast, Precision::balanced, Precision::exact}) {
       list.push_back(std::make_unique<CpuKernel>(isa, precision));
     }
@@ -254,15 +284,13 @@ KernelList kernels() {
 
 StagedLayoutList staged_layouts() {
   StagedLayoutList list;
-  for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
-    list.push_back(std::make_unique<CpuLayout>(isa));
-  }
+  for (const CpuIsa isa : kVectorIsas) list.push_back(std::make_unique<CpuLayout>(isa));
   return list;
 }
 
 BackwardKernelList backward_kernels() {
   BackwardKernelList list;
-  for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
+  for (const CpuIsa isa : kIsas | std::views::reverse) {
     list.push_back(std::make_unique<CpuBackwardKernel>(isa));
   }
   return list;

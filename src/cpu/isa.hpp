@@ -17,7 +17,9 @@
 #define FOVEAL_IN_AVX512(name) nullptr
 #endif
 
-/// The address of the instruction set's own `name`, or null if the build lacks that set.
+/// The address of the instruction set's own `name`, or null if the build lacks that set. AMX's is
+/// AVX-512's.
 #define FOVEAL_FOR_ISA(isa, name)                                                  \
-  (std::array<decltype(&portable::name), 3>{&portable::name, FOVEAL_IN_AVX2(name), \
+  (std::array<decltype(&portable::name), 4>{&portable::name, FOVEAL_IN_AVX2(name), \
+                                            FOVEAL_IN_AVX512(name),                \
                                             FOVEAL_IN_AVX512(name)}[static_cast<size_t>(isa)])

@@ -6,6 +6,10 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <cpuid.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
@@ -36,6 +40,21 @@ unsigned saved_state() {
   return low;
 }
 
+/// Linux lets a process use the tiles only once it has asked. It refuses if a thread has set up a
+/// signal stack that is too small for them.
+bool may_use_amx() {
+  constexpr unsigned kBFloat16 = 1U << 22, kTiles = 1U << 24, kInt8 = 1U << 25;
+  constexpr unsigned kTileState = 0x60000;
+  if (!has_all(cpuid(7).edx, kBFloat16 | kTiles | kInt8) || !has_all(saved_state(), kTileState))
+    return false;
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 CpuIsa best_isa() {
   constexpr unsigned kYmmState = 0x06;
   constexpr unsigned kZmmState = 0xE6;
@@ -48,7 +67,8 @@ CpuIsa best_isa() {
       has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
       has_all(extended.ecx, bit_AVX512VNNI) && extended.eax >= 1 &&
       has_all(cpuid(7, 1).eax, bit_AVX512BF16) && has_all(saved_state(), kZmmState);
-  return avx512 ? CpuIsa::avx512 : CpuIsa::avx2;
+  if (!avx512) return CpuIsa::avx2;
+  return may_use_amx() ? CpuIsa::amx : CpuIsa::avx512;
 }
 
 std::string brand() {

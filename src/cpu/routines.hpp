@@ -144,5 +144,8 @@ extern const RoutineSet kRoutines;
 namespace avx512 {
 extern const RoutineSet kRoutines;
 }
+namespace amx {
+extern const RoutineSet kTileRoutines;  ///< What it leaves null is AVX-512's.
+}
 
 }  // namespace foveal::cpu

@@ -11,7 +11,7 @@ endif()
 
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
 set(c_tests c_attention_test.cpp c_operations_test.cpp)
-list(REMOVE_ITEM tests ${c_tests} devices_test.cpp gpu_gemm_test.cpp
+list(REMOVE_ITEM tests ${c_tests} amx_test.cpp devices_test.cpp gpu_gemm_test.cpp
      workspace_bound_test.cpp)
 add_executable(foveal_tests ${tests})
 target_link_libraries(foveal_tests PRIVATE foveal foveal_internal GTest::gtest_main)
@@ -38,6 +38,18 @@ endif()
 
 include(GoogleTest)
 gtest_discover_tests(foveal_tests DISCOVERY_MODE PRE_TEST)
+
+if(TARGET foveal_cpu_amx)
+  # The linker finds these kernels first, and so leaves the library's own out.
+  foveal_add_vector_objects(stand_in_amx avx512 "${PROJECT_SOURCE_DIR}/src/cpu/amx/stages.cpp")
+  target_compile_definitions(
+    stand_in_amx PRIVATE FOVEAL_AMX_HEADER="${CMAKE_CURRENT_SOURCE_DIR}/stand_in_amx.hpp")
+  target_compile_options(stand_in_amx PRIVATE -O1)
+  add_executable(foveal_amx_tests amx_test.cpp)
+  target_link_libraries(foveal_amx_tests PRIVATE stand_in_amx foveal foveal_internal
+                                                 GTest::gtest_main)
+  gtest_discover_tests(foveal_amx_tests DISCOVERY_MODE PRE_TEST)
+endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   # The tests link this libcuda.so.1, so foveal's dlopen() finds it already loaded. An old-style

@@ -75,7 +75,7 @@ class Kernel:
     @property
     def layout(self):
         """Of its staged operands."""
-        return "cuda" if self.device == "cuda" else self.family
+        return "cuda" if self.device == "cuda" else self.family.replace("amx", "avx512")
 
     @property
     def forcing(self):
@@ -152,7 +152,7 @@ DECODERS = [
 ]
 KERNELS = [
     Kernel(family, precision)
-    for family in (TUNED, "cpu_avx512", "cpu_avx2", "cpu_portable")
+    for family in (TUNED, "cpu_amx", "cpu_avx512", "cpu_avx2", "cpu_portable")
     for precision in PRECISIONS
 ] + [Kernel("general", "exact")]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal import _core
 from foveal._attention import explain
 from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._kernel_choice import forced_kernel, refusal
@@ -193,5 +194,4 @@ def _layout(
         kernel: str = forced or forced_kernel(q, q, v, {"precision": precision})
     except UnsupportedError:
         return None
-    family, _, own = kernel.rpartition("_")
-    return None if own != precision else "cuda" if device.type == "cuda" else family
+    return _core.staged_layout_of(kernel) if kernel.endswith(precision) else None

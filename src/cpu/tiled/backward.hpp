@@ -270,6 +270,7 @@ class Backward {
       } else {
         weigh(strip, i, count, cap_slopes, KeepAll{});
       }
+      finish_as_strip<Product>(scores_.results(i), count / Product::kGroup);
     }
     add_to_queries<kStrips>(pass.first_strip, tile, count);
   }

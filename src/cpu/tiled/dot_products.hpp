@@ -32,11 +32,20 @@ class DotProducts {
   /// compute() does, so dO·O and dO·V cancel exactly where one key has all the weight.
   [[nodiscard]] Floats times_own_rows(int strip, Staging staging) const {
     policy_.pack_rows(staging, staging.dense);
-    Floats sum = zeros();
-    for (int word = 0; word < policy_.key_strip_floats(); word += kLanes) {
-      sum = Product::step(sum, load(rows(strip) + word), load(staging.dense + word));
+    const int steps = policy_.key_strip_floats() / kLanes;
+    if constexpr (OnMatrixUnit<Product>) {
+      float diagonal[kLanes];
+      finish_as_rows<Product>(staging.dense, steps);
+      multiply<Product, 1, Start::zero, 0>({staging.dense}, {rows(strip), 0}, steps,
+                                           [&](int row, int, Floats sums)
+                                               FOVEAL_INLINE_LAMBDA { diagonal[row] = sums[row]; });
+      return load(diagonal);
+    } else {
+      Floats sum = zeros();
+      for (int step = 0; step < steps; ++step)
+        sum = Product::step(sum, load(rows(strip), step), load(staging.dense, step));
+      return sum;
     }
-    return sum;
   }
 
   template <int kStrips>

@@ -170,6 +170,7 @@ class Forward {
       } else {
         weigh(strip, tile, count, scores, tile_max[i], blends[i], KeepAll{});
       }
+      finish_as_strip<typename Values::Product>(scores, count / Values::Product::kGroup);
     }
     accumulate<kStrips>(pass.first_strip, tile, count, blends, next.values);
   }

@@ -20,10 +20,47 @@ struct Strips {
 
 enum class Start { zero, given };
 
+/// A matrix unit takes Product::kBlockSteps steps at once, and works only within a Product::Scope.
+template <class Product>
+concept OnMatrixUnit = requires { typename Product::Scope; };
+
+template <class Product>
+struct ScopeOf {};
+template <OnMatrixUnit Product>
+struct ScopeOf<Product> : Product::Scope {};
+
+template <class Product>
+FOVEAL_INLINE int padded_steps(int steps) {
+  if constexpr (OnMatrixUnit<Product>) return round_up(steps, Product::kBlockSteps);
+  return steps;
+}
+
+/// Readies packed words to be the Strips of padded_steps(steps) steps.
+template <class Product>
+FOVEAL_INLINE void finish_as_strip(float* words, int steps) {
+  for (int step = steps; step < padded_steps<Product>(steps); ++step) store(words, step, zeros());
+}
+
+/// The same for Rows. A matrix unit wants the steps of each row of a block side by side.
+template <class Product>
+FOVEAL_INLINE void finish_as_rows(float* words, int steps) {
+  if constexpr (OnMatrixUnit<Product>) {
+    static_assert(Product::kBlockSteps == kLanes);
+    finish_as_strip<Product>(words, steps);
+    for (int first = 0; first < steps; first += kLanes) {
+      Floats block[kLanes];
+      for (int i = 0; i < kLanes; ++i) block[i] = load(words, first + i);
+      transpose(block);
+      for (int i = 0; i < kLanes; ++i) store(words, first + i, block[i]);
+    }
+  }
+}
+
 /// Calls use(row, strip, sum over `steps` words), for each row and strip of a register tile. A
 /// product with split sums widens them after each run of kRunSteps; any other makes a single run.
 /// With kRowWords, the rows are not lanes of a strip but dense, and that many words apart.
 template <class Product, int kStrips, Start kStart, int kRunSteps, int kRowWords = 0, class Use>
+  requires(!OnMatrixUnit<Product>)
 FOVEAL_INLINE void multiply(Rows rows, Strips strips, int steps, Use use) {
   using Sum = typename Product::Sum;
   const auto each = [](auto work) FOVEAL_INLINE_LAMBDA {
@@ -82,6 +119,12 @@ FOVEAL_INLINE void multiply(Rows rows, Strips strips, int steps, Use use) {
     each([&](int row, int strip)
              FOVEAL_INLINE_LAMBDA { use(row, strip, Product::to_floats(sums[row][strip])); });
   }
+}
+
+template <OnMatrixUnit Product, int kStrips, Start, int, int kRowWords = 0, class Use>
+FOVEAL_INLINE void multiply(Rows rows, Strips strips, int steps, Use use) {
+  Product::template multiply<kStrips, kRowWords>(
+      rows.words, strips, kRowWords == 0 ? padded_steps<Product>(steps) : steps, use);
 }
 
 /// The word of an integer product for `terms`, each of which is kRounder + zero code + signed code.

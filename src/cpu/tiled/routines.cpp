@@ -3,9 +3,8 @@
 
 #include <type_traits>
 
-#include "cpu/tiled/backward.hpp"
 #include "cpu/tiled/decode.hpp"
-#include "cpu/tiled/forward.hpp"
+#include "cpu/tiled/stages.hpp"
 #include "cpu/tiled/store.hpp"
 
 namespace foveal::cpu::FOVEAL_ISA {
@@ -13,25 +12,6 @@ namespace {
 
 /// Both passes take them from here, so that they cannot differ.
 using BalancedScores = Int8Scores<FullInt8Product>;
-
-template <class Kernel>
-Geometry geometry_of(const Call& call, const Head& head) {
-  return Kernel({call, head, nullptr, nullptr}).geometry();
-}
-
-template <class Kernel>
-constexpr Packing kPacking{
-    .survey = [](const HeadTask& task, int tile) { Kernel(task).survey(tile); },
-    .summarise = [](const HeadTask& task) { Kernel(task).summarise(); },
-    .pack = [](const HeadTask& task, int tile) { Kernel(task).pack(tile); },
-};
-
-template <class Scores, class Values, class Kernel = Forward<Scores, Values>>
-constexpr Routines kStages{
-    .geometry = geometry_of<Kernel>,
-    .packing = kPacking<Kernel>,
-    .attend = [](const HeadTask& task, i64 first, int count) { Kernel(task).attend(first, count); },
-};
 
 constexpr Routines kDecodeStages{
     .geometry = geometry_of<Decode>,
@@ -48,15 +28,6 @@ constexpr const Routines* exact_in() noexcept {
     return &kStages<FloatScores<Product>, FloatValues<Product>>;
   }
 }
-
-template <class Scores, class Product, class Kernel = Backward<Scores, Product>>
-constexpr BackwardRoutines kBackwardStages{
-    .geometry = geometry_of<Kernel>,
-    .packing = kPacking<Kernel>,
-    .differentiate = [](const HeadTask& task, i64 block,
-                        Turn& turn) { Kernel(task).differentiate(block, turn); },
-    .finish = [](const HeadTask& task, int tile) { Kernel(task).finish(tile); },
-};
 
 template <class Product>
 constexpr BackwardSet backward_in() noexcept {

@@ -31,13 +31,14 @@ class FloatScores {
   FloatScores(const Call& call, int /*keys*/, Arena& /*head*/)
       : FloatScores(call.dim, call.scale) {}
 
-  [[nodiscard]] int query_strip_floats() const { return steps_ * kLanes; }
-  [[nodiscard]] int key_strip_floats() const { return steps_ * kLanes; }
+  [[nodiscard]] int query_strip_floats() const { return padded_steps<Product>(steps_) * kLanes; }
+  [[nodiscard]] int key_strip_floats() const { return query_strip_floats(); }
 
   /// The kLanes keys from `first` on.
   void pack_keys(const TokenLoader& keys, int first, Staging staging, float* packed) const {
     keys.read(first, kLanes, staging.dense);
     pack_rows(staging, packed);
+    finish_as_rows<Product>(packed, steps_);
   }
 
   /// For these two, the tokens are in staging.dense.
@@ -84,6 +85,7 @@ class FloatScores {
       }
       store(packed, step, Product::pack(terms));
     }
+    finish_as_strip<Product>(packed, steps_);
   }
 
   double scale_;
@@ -93,8 +95,8 @@ class FloatScores {
 /// Q and K, rotated, in 8-bit codes. Keys are centred on their tile's mean. The score of that mean
 /// less the head's is computed in FP32 from Q's codes, and added back; the score of the head's mean
 /// is the softmax's shift. So the weights depend on Q's codes alone, and a staged Q gives the same.
-/// The instructions want one operand unsigned, so Q's codes are raised by 128, and each sum starts
-/// from -128 times the sum of the key's codes.
+/// Vector instructions want one operand unsigned, so Q's codes are raised by 128, and each sum
+/// starts from -128 times the sum of the key's codes.
 ///
 /// A strip of keys is [steps] codes, [runs] starts and one vector of scales. A strip of queries is
 /// [steps] codes and the same as [width] floats.
@@ -106,9 +108,9 @@ class Int8Scores {
   Int8Scores(const Call& call, int keys, Arena& head)
       : call_(call),
         width_(padded(call.dim)),
-        steps_(width_ / Product::kGroup),
+        steps_(padded_steps<Product>(width_ / Product::kGroup)),
         run_steps_(Product::kSplitSums ? kScoreRunSteps : steps_),
-        runs_(ceil_div(steps_, run_steps_)),
+        runs_(OnMatrixUnit<Product> ? 0 : ceil_div(steps_, run_steps_)),
         tiles_(ChannelStatistics::tiles(keys)),
         statistics_(head, call.dim, keys),
         origin_(head.take(width_)),
@@ -139,6 +141,7 @@ class Int8Scores {
   void pack_keys(const TokenLoader& keys, int first, Staging staging, float* packed) const {
     const auto [step, magnitude] = pack_key_codes(keys, first, staging, packed);
     store(packed, steps_ + runs_, magnitude * step);
+    finish_as_rows<Product>(packed, width_ / Product::kGroup);  // Its zeros cancel Q's padding.
 
     Floats zero_codes[Product::kGroup];
     for (Floats& code : zero_codes) code = splat(kRounder + kInt8Zero);

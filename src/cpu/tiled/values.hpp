@@ -16,7 +16,7 @@ class ValueTile {
       : width_(padded(dim)),
         keys_(round_up(keys, kLanes)),
         // An odd stride spreads the strips over the cache's sets while they are written.
-        strip_floats_((keys_ / Product::kGroup | 1) * kLanes) {}
+        strip_floats_((padded_steps<Product>(keys_ / Product::kGroup) | 1) * kLanes) {}
 
   [[nodiscard]] int width() const { return width_; }
   [[nodiscard]] int strip_floats() const { return strip_floats_; }
@@ -44,6 +44,12 @@ class ValueTile {
     }
   }
 
+  /// Readies a tile of `count` keys to be multiplied as Rows.
+  FOVEAL_INLINE void finish(float* tile, int count) const {
+    for (int d = 0; d < width_; d += kLanes)
+      finish_as_rows<Product>(tile + offset(d), round_up(count, kLanes) / Product::kGroup);
+  }
+
  private:
   [[nodiscard]] FOVEAL_INLINE int header_floats() const { return marks() + keys_; }
 
@@ -69,6 +75,7 @@ class FloatValues {
     const float peak = pack_times(1, values, first, count, dense, tile);
     if (peak > 0x1p110F) pack_times(0x1p-10F, values, first, count, dense, tile);
     if (peak < 0x1p-80F && peak > 0) pack_times(0x1p40F, values, first, count, dense, tile);
+    layout_.finish(tile, count);
   }
 
   /// What the sums of a packed tile are to be multiplied by.
@@ -193,6 +200,7 @@ class IntegerValues {
         return pack_signed<Product>(terms);
       });
     }
+    layout_.finish(tile, count);
   }
 
   template <class WeightOf, class Kept>
