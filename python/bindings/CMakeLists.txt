@@ -5,6 +5,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN foveal ${sources})
+# Optimised for size, as by default, reading a call takes a third longer.
+nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+                    NB_DOMAIN foveal ${sources})
 target_link_libraries(_core PRIVATE foveal foveal_internal)
 install(TARGETS _core LIBRARY DESTINATION foveal COMPONENT python)

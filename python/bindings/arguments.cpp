@@ -6,6 +6,7 @@
 
 #include "core/text.hpp"
 #include "foveal/attention.hpp"
+#include "tensor_facts.hpp"
 
 namespace nb = nanobind;
 
@@ -29,33 +30,39 @@ Figures figures_of(const nb::tuple& tuple) {
   return figures;
 }
 
+/// Of three to five axes.
+nb::tuple tuple_of(const Figures& figures, size_t rank) {
+  const auto [a, b, c, d, e] = figures;
+  if (rank == 4) return nb::make_tuple(a, b, c, d);
+  return rank == 3 ? nb::make_tuple(a, b, c) : nb::make_tuple(a, b, c, d, e);
+}
+
 /// Its shape is left at ones.
-Tensor parse_elements(const char* operation, const char* name, const nb::tuple& fields,
+Tensor parse_elements(const char* operation, const char* name, const TensorFacts& facts,
                       bool codes) {
-  Tensor tensor{{.shape = {1, 1, 1, 1}}, pointer(nb::cast<uintptr_t>(fields[0]))};
+  Tensor tensor{{.shape = {1, 1, 1, 1}}, pointer(facts.address)};
   TensorDesc& description = tensor.description;
   description.alignment_bytes = alignment_of(tensor.data);
-  description.device = parse_device(operation, name, text_of(fields[4]), nb::cast<int>(fields[5]));
-  const std::string_view dtype = text_of(fields[3]);
+  description.device = parse_device(operation, name, facts.device_kind, facts.device_index);
+  const std::string_view dtype = facts.dtype;
   description.dtype =
       codes && dtype == name_of(DType::int8) ? DType::int8 : parse_dtype(operation, name, dtype);
   return tensor;
 }
 
-Tensor parse_in_order(const char* operation, const char* name, nb::handle fields, const char* axes,
+Tensor parse_in_order(const char* operation, const char* name, nb::handle given, const char* axes,
                       bool codes) {
-  const auto items = nb::cast<nb::tuple>(fields);
-  const auto sizes = nb::cast<nb::tuple>(items[1]);
+  const TensorFacts facts = facts_of(given);
+  const nb::tuple& sizes = facts.shape;
   const size_t rank = sizes.size();
   if (axes != nullptr ? rank != 4 : rank > 4) {
     fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(sizes)),
          axes != nullptr ? concat(", but needs four axes. View it as ", axes, ".")
                          : ", but may have four axes at most. Flatten its leading ones.");
   }
-  Tensor tensor = parse_elements(operation, name, items, codes);
+  Tensor tensor = parse_elements(operation, name, facts, codes);
   std::copy_n(figures_of(sizes).begin(), rank, tensor.description.shape.end() - rank);
-  std::copy_n(figures_of(nb::cast<nb::tuple>(items[2])).begin(), rank,
-              tensor.description.strides.end() - rank);
+  std::copy_n(figures_of(facts.strides).begin(), rank, tensor.description.strides.end() - rank);
   return tensor;
 }
 
@@ -77,12 +84,12 @@ DType parse_dtype(const char* operation, const char* name, std::string_view text
        ". Convert it to bfloat16, float16 or float32, a mask to bool, or lengths to int32.");
 }
 
-Tensor parse_tensor(const char* operation, const char* name, nb::handle fields, const char* axes) {
-  return parse_in_order(operation, name, fields, axes, /*codes=*/false);
+Tensor parse_tensor(const char* operation, const char* name, nb::handle given, const char* axes) {
+  return parse_in_order(operation, name, given, axes, /*codes=*/false);
 }
 
-Tensor parse_codes(const char* operation, const char* name, nb::handle fields, const char* axes) {
-  return parse_in_order(operation, name, fields, axes, /*codes=*/true);
+Tensor parse_codes(const char* operation, const char* name, nb::handle given, const char* axes) {
+  return parse_in_order(operation, name, given, axes, /*codes=*/true);
 }
 
 Axes::Axes(std::string_view letters) : letters_(letters) {
@@ -91,25 +98,25 @@ Axes::Axes(std::string_view letters) : letters_(letters) {
     fail(ErrorCode::invalid_argument, "attention: axes is ", letters, ". Leave it unset.");
 }
 
-Tensor Axes::parse(const char* operation, const char* name, nb::handle fields, bool codes) const {
+Tensor Axes::parse(const char* operation, const char* name, nb::handle given, bool codes) const {
   if (letters_ == kOwn)
-    return parse_in_order(operation, name, fields, "[batch, heads, tokens, dim]", codes);
-  const auto items = nb::cast<nb::tuple>(fields);
-  const auto sizes = nb::cast<nb::tuple>(items[1]);
+    return parse_in_order(operation, name, given, "[batch, heads, tokens, dim]", codes);
+  const TensorFacts facts = facts_of(given);
+  const nb::tuple& sizes = facts.shape;
   const auto refuse = [&] {
     fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ", shown(nb::list(sizes)),
          ". View it as [", has('b') ? "batch, " : "", "tokens, ", has('h') ? "heads, " : "",
          "dim].");
   };
   if (sizes.size() != letters_.size()) refuse();
-  Figures shape = figures_of(sizes), strides = figures_of(nb::cast<nb::tuple>(items[2]));
+  Figures shape = figures_of(sizes), strides = figures_of(facts.strides);
   if (has('g')) {
     const bool joins = std::string_view(name) == "q" && shape[3] != 1;
     if (joins && strides[2] != shape[3] * strides[3]) refuse();
     shape[3] = joins ? shape[2] * shape[3] : shape[2];
     strides[3] = strides[joins ? 3 : 2];
   }
-  Tensor tensor = parse_elements(operation, name, items, codes);
+  Tensor tensor = parse_elements(operation, name, facts, codes);
   for (size_t axis = 0; axis < 4; ++axis) {
     if (!has(kOwn[axis])) continue;
     tensor.description.shape[axis] = shape.at(letters_.find(kOwn[axis]));
@@ -130,21 +137,22 @@ TensorDesc Axes::output_like(const TensorDesc& query, const TensorDesc& value) c
   return output;
 }
 
-nb::list Axes::shape_of(const TensorDesc& output, int64_t groups) const {
-  nb::list list;
-  for (const char letter : letters_) {
+nb::tuple Axes::shape_of(const TensorDesc& output, int64_t groups) const {
+  Figures shape{};
+  std::ranges::transform(letters_, shape.begin(), [&](char letter) {
     const int64_t size = letter == 'g' ? groups : output.shape[kOwn.find(letter)];
-    list.append(letter == 'h' && has('g') ? size / std::max<int64_t>(1, groups) : size);
-  }
-  return list;
+    return letter == 'h' && has('g') ? size / std::max<int64_t>(1, groups) : size;
+  });
+  return tuple_of(shape, letters_.size());
 }
 
-nb::list Axes::strides_of(const TensorDesc& output, int64_t groups) const {
+nb::tuple Axes::strides_of(const TensorDesc& output, int64_t groups) const {
   const int64_t group_stride = output.heads() / std::max<int64_t>(1, groups) * output.strides[1];
-  nb::list list;
-  for (const char letter : letters_)
-    list.append(letter == 'g' ? group_stride : output.strides[kOwn.find(letter)]);
-  return list;
+  Figures strides{};
+  std::ranges::transform(letters_, strides.begin(), [&](char letter) {
+    return letter == 'g' ? group_stride : output.strides[kOwn.find(letter)];
+  });
+  return tuple_of(strides, letters_.size());
 }
 
 }  // namespace foveal::python

@@ -1,4 +1,4 @@
-// Reads Python's description of tensors. Messages begin with the operation's name.
+// Reads Python's tensors. Messages begin with the operation's name.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -15,13 +15,13 @@ struct Tensor {
   void* data;
 };
 
-/// `fields` is (address, shape, strides, dtype, device kind, device index). A tensor with fewer
+/// `given` is as facts_of() takes it. A tensor with fewer
 /// than four axes gains leading ones, unless `axes` names the four that it must have.
-Tensor parse_tensor(const char* operation, const char* name, nanobind::handle fields,
+Tensor parse_tensor(const char* operation, const char* name, nanobind::handle given,
                     const char* axes = nullptr);
 
 /// The same, but the type may also be int8, which only codes have.
-Tensor parse_codes(const char* operation, const char* name, nanobind::handle fields,
+Tensor parse_codes(const char* operation, const char* name, nanobind::handle given,
                    const char* axes);
 
 /// The order in which a caller's q, k, v, coefficients and output have their axes, as letters:
@@ -34,13 +34,13 @@ class Axes {
   explicit Axes(std::string_view letters = kOwn);
 
   /// With `codes`, the type may be int8.
-  [[nodiscard]] Tensor parse(const char* operation, const char* name, nanobind::handle fields,
+  [[nodiscard]] Tensor parse(const char* operation, const char* name, nanobind::handle given,
                              bool codes = false) const;
   /// The output that a call allocates: contiguous, unless the order is foveal's own.
   [[nodiscard]] TensorDesc output_like(const TensorDesc& query, const TensorDesc& value) const;
   /// In the caller's order. `groups` counts the K/V heads.
-  [[nodiscard]] nanobind::list shape_of(const TensorDesc& output, int64_t groups) const;
-  [[nodiscard]] nanobind::list strides_of(const TensorDesc& output, int64_t groups) const;
+  [[nodiscard]] nanobind::tuple shape_of(const TensorDesc& output, int64_t groups) const;
+  [[nodiscard]] nanobind::tuple strides_of(const TensorDesc& output, int64_t groups) const;
 
  private:
   static constexpr std::string_view kOwn = "bhtd";

@@ -13,6 +13,7 @@
 #include "core/extras.hpp"
 #include "core/validate.hpp"
 #include "cuda/ops/catalogue.hpp"
+#include "tensor_facts.hpp"
 
 namespace nb = nanobind;
 
@@ -109,7 +110,7 @@ void parse_option(std::string_view name, nb::handle object, Call& call) {
     problem.with_backward = parse<bool>("with_backward", object, "True or False");
   } else if (name == "bias_before_scale") {
     problem.bias_before_scale = parse<bool>("bias_before_scale", object, "True or False");
-  } else if (object.is_none() || name == "axes") {
+  } else if (object.is_none() || name == "axes" || name == "out_dtype") {
     return;
   } else if (name == "scale") {
     problem.scale = parse<double>("scale", object, "a number or None");
@@ -148,10 +149,29 @@ void parse_extra(std::string_view name, nb::handle fields, Call& call) {
   kCheck.reject("there is no tensor argument ", name, ". Leave it out.");
 }
 
-Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle output,
-                nb::handle output_dtype, const nb::dict& extras, const nb::dict& options,
-                int cpu_threads) {
-  const Axes axes = options.contains("axes") ? Axes(text_of(options["axes"])) : Axes();
+/// Null for what is left out.
+struct Operands {
+  nb::handle query, key, value, output;
+
+  [[nodiscard]] nb::handle* named(std::string_view name) {
+    if (name == "out") return &output;
+    return name == "q" ? &query : name == "k" ? &key : name == "v" ? &value : nullptr;
+  }
+};
+
+Call parse_call(const nb::dict& tensors, const nb::dict& options, int cpu_threads) {
+  Operands operands;
+  for (const auto& [name, tensor] : tensors) {
+    if (nb::handle* operand = operands.named(text_of(name))) *operand = tensor;
+  }
+  const auto [query, key, value, output] = operands;
+  if (!query || !key || !value) kCheck.reject("q, k or v is missing. Pass all three.");
+  Axes axes;
+  nb::handle output_dtype = nb::none();
+  for (const auto& [name, object] : options) {
+    if (text_of(name) == "axes") axes = Axes(text_of(object));
+    if (text_of(name) == "out_dtype") output_dtype = object;
+  }
   const Tensor q = axes.parse(kOperation, "q", query);
   const Tensor k = axes.parse(kOperation, "k", key, /*codes=*/true);
   const Tensor v = axes.parse(kOperation, "v", value, /*codes=*/true);
@@ -162,7 +182,7 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
             .inputs = {q.data, k.data, v.data},
             .axes = axes};
   AttentionProblem& problem = call.problem;
-  if (output.is_none()) {
+  if (!output) {
     problem.output = axes.output_like(problem.query, problem.value);
   } else {
     const Tensor out = axes.parse(kOperation, "out", output);
@@ -170,16 +190,27 @@ Call parse_call(nb::handle query, nb::handle key, nb::handle value, nb::handle o
     call.inputs.output = out.data;
   }
   if (!output_dtype.is_none()) {
-    const DType dtype = parse_dtype(kOperation, "out_dtype", text_of(output_dtype));
-    if (!output.is_none() && dtype != problem.output.dtype) {
+    const DType dtype = parse_dtype(kOperation, "out_dtype", dtype_name(output_dtype));
+    if (output && dtype != problem.output.dtype) {
       kCheck.reject("out is ", name_of(problem.output.dtype), " but out_dtype is ", name_of(dtype),
                     ". Pass only one of them.");
     }
     problem.output.dtype = dtype;
   }
-  for (const auto& [name, fields] : extras) parse_extra(text_of(name), fields, call);
+  for (const auto& [name, tensor] : tensors) {
+    if (operands.named(text_of(name)) == nullptr) parse_extra(text_of(name), tensor, call);
+  }
   for (const auto& [name, object] : options) parse_option(text_of(name), object, call);
   return call;
+}
+
+/// Its shape, its strides, and its type unless that is q's.
+nb::tuple output_layout(const Call& call) {
+  const TensorDesc& output = call.problem.output;
+  const int64_t groups = call.problem.key.heads();
+  const bool like_query = output.dtype == call.problem.query.dtype && !call.problem.staged.query;
+  return nb::make_tuple(call.axes.shape_of(output, groups), call.axes.strides_of(output, groups),
+                        like_query ? std::nullopt : std::optional(name_of(output.dtype)));
 }
 
 void run(const AttentionPlan& plan, const Call& call, uintptr_t output, uintptr_t lse,
@@ -202,25 +233,15 @@ std::string parse_kernel(nb::handle object) {
 }
 
 void bind_attention(nb::module_& module) {
-  using nb::literals::operator""_a;
   const nb::call_guard<nb::gil_scoped_release> without_gil;
 
   nb::class_<Call>(module, "Call")
-      .def_prop_ro("output_shape",
-                   [](const Call& self) {
-                     return self.axes.shape_of(self.problem.output, self.problem.key.heads());
-                   })
-      .def_prop_ro("output_strides",
-                   [](const Call& self) {
-                     return self.axes.strides_of(self.problem.output, self.problem.key.heads());
-                   })
+      .def_prop_ro("output_layout", &output_layout)
       .def_prop_ro("lse_shape",
                    [](const Call& self) {
                      const TensorDesc& query = self.problem.query;
                      return nb::make_tuple(query.batch(), query.heads(), query.tokens());
                    })
-      .def_prop_ro("output_dtype",
-                   [](const Call& self) { return name_of(self.problem.output.dtype); })
       .def(
           "plan", [](const Call& self) { return AttentionPlan(self.problem); }, without_gil)
       .def("programs",
@@ -229,8 +250,7 @@ void bind_attention(nb::module_& module) {
              return cuda::programs_for(self.problem, device);
            })
       .def("explain", [](const Call& self) { return explain(self.problem); });
-  module.def("call", &parse_call, "q"_a, "k"_a, "v"_a, "out"_a.none(), "out_dtype"_a.none(),
-             "extras"_a, "options"_a, "cpu_threads"_a);
+  module.def("call", &parse_call);
 
   nb::class_<AttentionPlan>(module, "Plan")
       .def_prop_ro("kernel", &AttentionPlan::kernel)

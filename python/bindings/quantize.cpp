@@ -6,6 +6,7 @@
 #include "core/parcels.hpp"
 #include "core/text.hpp"
 #include "operands.hpp"
+#include "tensor_facts.hpp"
 
 namespace nb = nanobind;
 
@@ -46,10 +47,9 @@ struct Parser {
   /// With four axes, a mean kept as [1, heads, 1, dim] could pass for one of each batch item.
   [[nodiscard]] std::optional<Input> table(const char* name, nb::handle fields) const {
     if (fields.is_none()) return std::nullopt;
-    if (nb::len(nb::object(fields[1])) > 3) {
+    if (const nb::tuple shape = facts_of(fields).shape; shape.size() > 3) {
       fail(ErrorCode::invalid_argument, operation, ": ", name, " has shape ",
-           shown(nb::list(fields[1])),
-           ", but may have three axes at most. Squeeze out the tokens.");
+           shown(nb::list(shape)), ", but may have three axes at most. Squeeze out the tokens.");
     }
     return as<Input>(parse_tensor(operation, name, fields));
   }

@@ -1,28 +1,23 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-# Address, shape, strides, dtype, device kind, device index.
-TensorFields: TypeAlias = tuple[int, Sequence[int], Sequence[int], str, str, int]
+from torch import Tensor
+
+# Of a tensor with no memory: address, shape, strides, dtype, device kind, device index.
+TensorFacts: TypeAlias = tuple[int, Sequence[int], Sequence[int], str, str, int]
+Operand: TypeAlias = Tensor | TensorFacts
 
 class Call:
-    output_shape: list[int]
-    output_strides: list[int]
+    # Shape, strides, and the type unless it is q's.
+    output_layout: tuple[tuple[int, ...], tuple[int, ...], str | None]
     lse_shape: tuple[int, int, int]
-    output_dtype: str
     def plan(self) -> Plan: ...
     def programs(self, gpu: DeviceInfo, /) -> list[Program]: ...
     def explain(self) -> Explanation: ...
 
 def call(
-    q: TensorFields,
-    k: TensorFields,
-    v: TensorFields,
-    out: TensorFields | None,
-    out_dtype: str | None,
-    extras: dict[str, TensorFields],
-    options: dict[str, object],
-    cpu_threads: int,
+    tensors: Mapping[str, Operand], options: dict[str, object], cpu_threads: int, /
 ) -> Call: ...
 
 class Plan:
@@ -39,7 +34,7 @@ class BackwardCall:
 
 # `tensors` has lse, grad_out, grad_q, grad_k and grad_v, and any other gradients.
 def backward_call(
-    forward: Call, tensors: dict[str, TensorFields], kernel: str | None
+    forward: Call, tensors: Mapping[str, Operand], kernel: str | None
 ) -> BackwardCall: ...
 
 class BackwardPlan:
@@ -56,39 +51,39 @@ class Staging:
 
 # `name` is "q", "k" or "v".
 def staging(
-    name: str, tensor: TensorFields, mask: TensorFields | None, layout: str, cpu_threads: int
+    name: str, tensor: Operand, mask: Operand | None, layout: str, cpu_threads: int
 ) -> Staging: ...
 def substitute_staged(
-    call: Call, name: str, layout: str, words: TensorFields, masked: bool, /
+    call: Call, name: str, layout: str, words: Operand, masked: bool, /
 ) -> None: ...
 def staged_layout_of(kernel: str, /) -> str: ...
 def staged_head_words(name: str, layout: str, tokens: int, dim: int, /) -> int | None: ...
 def dequantize_staged(
-    name: str, shape: Sequence[int], layout: str, words: TensorFields, numbers: int, /
+    name: str, shape: Sequence[int], layout: str, words: Operand, numbers: int, /
 ) -> None: ...
-def mask_summary_size(mask: TensorFields, block: tuple[int, int], /) -> int: ...
+def mask_summary_size(mask: Operand, block: tuple[int, int], /) -> int: ...
 def summarize_mask(
-    mask: TensorFields,
+    mask: Operand,
     block: tuple[int, int],
-    summary: TensorFields,
+    summary: Operand,
     cpu_threads: int,
     stream: int,
     /,
 ) -> None: ...
 def merge(
-    outputs: list[TensorFields],
-    lses: list[TensorFields],
-    out: TensorFields,
+    outputs: Sequence[Operand],
+    lses: Sequence[Operand],
+    out: Operand,
     lse: int,
     cpu_threads: int,
     stream: int,
     /,
 ) -> None: ...
 def merge_backward(
-    outputs: list[TensorFields],
-    lses: list[TensorFields],
-    grad_out: TensorFields,
-    grad_lse: TensorFields,
+    outputs: Sequence[Operand],
+    lses: Sequence[Operand],
+    grad_out: Operand,
+    grad_lse: Operand,
     addresses: list[int],
     cpu_threads: int,
     stream: int,
@@ -101,63 +96,63 @@ Resources: TypeAlias = tuple[int, int, int]
 Groups: TypeAlias = tuple[object, ...]
 
 def to_int8(
-    x: TensorFields,
-    mean: TensorFields | None,
+    x: Operand,
+    mean: Operand | None,
     groups: Groups,
     multiplier: float,
     rule: str,
-    codes: TensorFields,
-    scales: TensorFields,
+    codes: Operand,
+    scales: Operand,
     resources: Resources,
     /,
 ) -> None: ...
 def from_int8(
-    codes: TensorFields,
-    scales: TensorFields,
+    codes: Operand,
+    scales: Operand,
     groups: Groups,
-    result: TensorFields,
+    result: Operand,
     resources: Resources,
     /,
 ) -> None: ...
 def parcel_bytes(tokens: int, dim: int, run: int, /) -> int: ...
 def to_parcel(
-    x: TensorFields,
-    mean: TensorFields | None,
+    x: Operand,
+    mean: Operand | None,
     run: int,
-    parcel: TensorFields,
+    parcel: Operand,
     resources: Resources,
     /,
 ) -> None: ...
 def from_parcel(
-    parcel: TensorFields,
-    mean: TensorFields | None,
+    parcel: Operand,
+    mean: Operand | None,
     run: int,
-    result: TensorFields,
+    result: Operand,
     resources: Resources,
     /,
 ) -> None: ...
 def to_fp8(
-    x: TensorFields,
+    x: Operand,
     largest_code: float,
-    codes: TensorFields,
-    scales: TensorFields,
-    mean: TensorFields | None,
+    codes: Operand,
+    scales: Operand,
+    mean: Operand | None,
     resources: Resources,
     /,
 ) -> None: ...
 def normalize(
-    x: TensorFields,
-    mean: TensorFields | None,
-    scales: TensorFields | None,
-    result: TensorFields,
+    x: Operand,
+    mean: Operand | None,
+    scales: Operand | None,
+    result: Operand,
     resources: Resources,
     /,
 ) -> None: ...
-def token_mean(x: TensorFields, mean: TensorFields, resources: Resources, /) -> None: ...
-def power_of_two_scales(x: TensorFields, scales: TensorFields, resources: Resources, /) -> None: ...
+def token_mean(x: Operand, mean: Operand, resources: Resources, /) -> None: ...
+def power_of_two_scales(x: Operand, scales: Operand, resources: Resources, /) -> None: ...
 def scale_count(operation: str, groups: Groups, tokens: int, /) -> int: ...
-def quantizer_workspace_bytes(operation: str, x: TensorFields, /) -> int: ...
-def may_overlap(a: TensorFields, b: TensorFields, /) -> bool: ...
+def quantizer_workspace_bytes(operation: str, x: Operand, /) -> int: ...
+def may_overlap(a: Operand, b: Operand, /) -> bool: ...
 
 # CPU threads, the stream, and a function from a size to the address of a workspace.
 NamedResources: TypeAlias = tuple[int, int, Callable[[int], int]]

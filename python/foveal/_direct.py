@@ -10,7 +10,7 @@ from torch import Tensor
 from foveal import _core
 from foveal._options import OPERANDS, Tensors, Values
 from foveal._quantized import Quantized
-from foveal._tensors import address, current_stream, describe, dtype_name
+from foveal._tensors import address, current_stream
 
 _BACKWARD_ONLY = ("lse", "score_amax", "weight_scale", "score_scale")
 
@@ -19,17 +19,12 @@ def call_of(
     tensors: Tensors, values: Values, staged: Mapping[str, Quantized] | None = None
 ) -> _core.Call:
     """`staged` has those of q, k and v that are not among the tensors."""
-    fields = {name: describe(tensor) for name, tensor in tensors.items()}
-    if staged:
-        fields |= {name: x._fields() for name, x in staged.items()}
-    q, k, v, out = fields.pop("q"), fields.pop("k"), fields.pop("v"), fields.pop("out", None)
-    values = values.copy()
-    out_dtype = values.pop("out_dtype", None)
-    out_dtype = None if out_dtype is None else dtype_name(out_dtype)
-    call = _core.call(q, k, v, out, out_dtype, fields, values, torch.get_num_threads())
-    if staged:
-        for name, x in staged.items():
-            _core.substitute_staged(call, name, x.layout, describe(x._words), x._mask is not None)
+    if not staged:
+        return _core.call(tensors, values, torch.get_num_threads())
+    facts = {name: x._facts() for name, x in staged.items()}
+    call = _core.call(tensors | facts, values, torch.get_num_threads())
+    for name, x in staged.items():
+        _core.substitute_staged(call, name, x.layout, x._words, x._mask is not None)
     return call
 
 
@@ -47,8 +42,11 @@ def attend(
     q = staged["q"]._words if staged and "q" in staged else tensors["q"]
     out = tensors.get("out")
     if out is None:
-        dtype = getattr(torch, call.output_dtype)
-        out = q.new_empty_strided(call.output_shape, call.output_strides, dtype=dtype)
+        shape, strides, dtype = call.output_layout
+        if dtype is None:  # A keyword would take as long again.
+            out = q.new_empty_strided(shape, strides)
+        else:
+            out = q.new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
     else:
         # Autograd may have saved the old values, and must learn that they are gone.
         torch.autograd.graph.increment_version(out)
@@ -139,7 +137,7 @@ def _backward_call_of(tensors: Tensors, values: Values, gradients: Tensors) -> _
     tensors = unpacked(unpacked(tensors, values), values, "grad_")
     tensors["out"] = tensors.pop("output")
     own = [name for name in tensors if name in _BACKWARD_ONLY or name.startswith("grad_")]
-    fields = {name: describe(tensors.pop(name)) for name in own}
+    fields = {name: tensors.pop(name) for name in own}
     values = values | {"return_lse": True}
     values.pop("gradient_dtype", None)
     kernel = values.pop("backward_kernel", None)
@@ -161,11 +159,9 @@ def prepare_mask(mask: Tensor, block_queries: int, block_keys: int) -> tuple[Ten
     """A copy of the mask, and its summary."""
     block = (block_queries, block_keys)
     # Zeros, since the core does not write the padding.
-    summary = mask.new_zeros(_core.mask_summary_size(describe(mask), block), dtype=torch.int32)
+    summary = mask.new_zeros(_core.mask_summary_size(mask, block), dtype=torch.int32)
     copy = compact_copy(mask)
-    _core.summarize_mask(
-        describe(copy), block, describe(summary), torch.get_num_threads(), current_stream(copy)
-    )
+    _core.summarize_mask(copy, block, summary, torch.get_num_threads(), current_stream(copy))
     return copy, summary
 
 
@@ -187,9 +183,9 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     out, lse = new_merged(outputs, lses, out_dtype) if out is None else (out, new_lse(out))
     _core.merge(
-        [describe(x) for x in outputs],
-        [describe(x) for x in lses],
-        describe(out),
+        outputs,
+        lses,
+        out,
         lse.data_ptr(),
         torch.get_num_threads(),
         current_stream(out),
@@ -210,10 +206,10 @@ def merge_backward(
     gradients = new_merge_gradients(outputs, lses, grad_out, grad_lse)
     grad_out, grad_lse = grad_out.resolve_neg(), grad_lse.resolve_neg()
     _core.merge_backward(
-        [describe(x) for x in outputs],
-        [describe(x) for x in lses],
-        describe(grad_out),
-        describe(grad_lse),
+        outputs,
+        lses,
+        grad_out,
+        grad_lse,
         [x.data_ptr() for x in gradients],
         torch.get_num_threads(),
         current_stream(grad_out),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal import _core, _operators
-from foveal._tensors import check_tensors, current_stream, describe, dtype_name
+from foveal._tensors import check_tensors, current_stream, dtype_name
 
 
 class Operation:
@@ -50,7 +50,7 @@ class Operation:
             return workspaces[-1].data_ptr()
 
         fields = {
-            name: describe(x) if name in self._tensors else _plain(x)
+            name: x if name in self._tensors else _plain(x)
             for name, x in arguments.items()
             if x is not None
         }

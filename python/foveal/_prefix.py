@@ -12,7 +12,7 @@ from foveal._attention import Key, Query, Value, attend_staged
 from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._options import Options, sort_arguments
 from foveal._quantized import Prefix, Quantized, QuantizedKey, QuantizedValue
-from foveal._tensors import check_tensors, describe, outside_graphs
+from foveal._tensors import check_tensors, outside_graphs
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -148,7 +148,7 @@ def _check_out(out: Tensor, result: Tensor) -> None:
 
 def _check_apart(out: Tensor, inputs: dict[str, Any]) -> None:
     for name, x in inputs.items():
-        if isinstance(x, Tensor) and _core.may_overlap(describe(out), describe(x)):
+        if isinstance(x, Tensor) and _core.may_overlap(out, x):
             raise InvalidArgumentError(
                 f"attention_with_prefix: out shares memory with {name}, which would be "
                 "overwritten. Pass q, a separate tensor, or leave out unset."

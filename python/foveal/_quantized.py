@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveal import _core
 from foveal._errors import InvalidArgumentError, UnsupportedError
-from foveal._tensors import describe, dtype_name
+from foveal._tensors import dtype_name
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -83,9 +83,7 @@ class Quantized:
         """The numbers that it stands for, in its type and on its device. The host does the work."""
         words = self._words.cpu()
         numbers = torch.empty(self.shape, dtype=torch.float32, device="cpu")
-        _core.dequantize_staged(
-            self._name, self.shape, self.layout, describe(words), numbers.data_ptr()
-        )
+        _core.dequantize_staged(self._name, self.shape, self.layout, words, numbers.data_ptr())
         largest = torch.finfo(self.dtype).max  # Rounding may have carried a number past it.
         return numbers.clamp_(-largest, largest).to(self.dtype).to(self.device)
 
@@ -101,11 +99,11 @@ class Quantized:
         words = copy(words[:1] if words.stride(0) == 0 else words).expand(words.shape)
         return dataclasses.replace(self, _words=words, _mask=None if mask is None else copy(mask))
 
-    def _fields(self) -> _core.TensorFields:
+    def _facts(self) -> _core.TensorFacts:
         """Of a dense tensor like the one that it was made from."""
         _, heads, tokens, dim = self.shape
         inner = (dim, heads * dim) if self._heads_inside_tokens else (tokens * dim, dim)
-        *_, kind, index = describe(self._words)
+        kind, index = self.device.type, self._words.get_device()
         strides = (heads * tokens * dim, *inner, 1)
         return 0, self.shape, strides, dtype_name(self.dtype), kind, index
 

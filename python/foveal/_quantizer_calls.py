@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal import _core
-from foveal._tensors import address, current_stream, describe
+from foveal._tensors import address, current_stream
 
 _FP8_TOKEN_MULTIPLE = 64
 
@@ -38,16 +38,12 @@ def _new_table(x: Tensor, over_batch: bool = False, dtype: torch.dtype = torch.f
     return x.new_empty((1 if over_batch else x.shape[0], x.shape[1], x.shape[3]), dtype=dtype)
 
 
-def _fields(tensor: Tensor | None) -> _core.TensorFields | None:
-    return None if tensor is None else describe(tensor)
-
-
 def _resources(x: Tensor, workspace: Tensor | None = None) -> _core.Resources:
     return torch.get_num_threads(), current_stream(x), address(workspace)
 
 
 def _new_workspace(operation: str, x: Tensor) -> Tensor:
-    return x.new_empty(_core.quantizer_workspace_bytes(operation, describe(x)), dtype=torch.uint8)
+    return x.new_empty(_core.quantizer_workspace_bytes(operation, x), dtype=torch.uint8)
 
 
 def _new_int8(
@@ -74,10 +70,8 @@ def _to_int8(
     heads_inner: bool,
     *groups: Any,
 ) -> None:
-    codes, scales = map(describe, results)
-    _core.to_int8(
-        describe(x), _fields(mean), groups, multiplier, rule, codes, scales, _resources(x)
-    )
+    codes, scales = results
+    _core.to_int8(x, mean, groups, multiplier, rule, codes, scales, _resources(x))
 
 
 def _new_converted(x: Tensor, dtype: torch.dtype, heads_inner: bool, *_: Any) -> list[Tensor]:
@@ -92,8 +86,8 @@ def _from_int8(
     scales: Tensor,
     *groups: Any,
 ) -> None:
-    result = describe(results[0])
-    _core.from_int8(describe(codes), describe(scales), groups, result, _resources(codes))
+    result = results[0]
+    _core.from_int8(codes, scales, groups, result, _resources(codes))
 
 
 def _normalize(
@@ -104,8 +98,8 @@ def _normalize(
     mean: Tensor | None,
     scales: Tensor | None,
 ) -> None:
-    result = describe(results[0])
-    _core.normalize(describe(x), _fields(mean), _fields(scales), result, _resources(x))
+    result = results[0]
+    _core.normalize(x, mean, scales, result, _resources(x))
 
 
 def _new_fp8(x: Tensor, largest_code: float, center: bool, heads_inner: bool) -> list[Tensor]:
@@ -119,15 +113,15 @@ def _to_fp8(
     results: list[Tensor], x: Tensor, largest_code: float, center: bool, heads_inner: bool
 ) -> None:
     workspace = _new_workspace("to_fp8", x)
-    codes, scales, *mean = map(describe, results)
+    codes, scales, *mean = results
     resources = _resources(x, workspace)
-    _core.to_fp8(describe(x), largest_code, codes, scales, mean[0] if center else None, resources)
+    _core.to_fp8(x, largest_code, codes, scales, mean[0] if center else None, resources)
 
 
 def _statistic(name: str) -> Quantizer:
     def fill(results: list[Tensor], x: Tensor, *_: Any) -> None:
         workspace = _new_workspace(name, x)
-        getattr(_core, name)(describe(x), describe(results[0]), _resources(x, workspace))
+        getattr(_core, name)(x, results[0], _resources(x, workspace))
 
     schema = "Tensor x, bool over_batch, ScalarType dtype"
     return Quantizer(schema, lambda *arguments: [_new_table(*arguments)], fill)
@@ -141,12 +135,12 @@ def new_parcel(like: Tensor, heads: int, tokens: int, run: int) -> Tensor:
 def to_parcel(x: Tensor, mean: Tensor | None, run: int) -> Tensor:
     """x - mean as INT8 [batch, heads, bytes], with a scale for each `run` channels of a token."""
     parcel = new_parcel(x, x.shape[1], x.shape[2], run)
-    _core.to_parcel(describe(x), _fields(mean), run, describe(parcel), _resources(x))
+    _core.to_parcel(x, mean, run, parcel, _resources(x))
     return parcel
 
 
 def from_parcel(parcel: Tensor, mean: Tensor | None, run: int, result: Tensor) -> Tensor:
-    _core.from_parcel(describe(parcel), _fields(mean), run, describe(result), _resources(result))
+    _core.from_parcel(parcel, mean, run, result, _resources(result))
     return result
 
 

@@ -11,7 +11,7 @@ from foveal import _core
 from foveal._direct import compact_copy
 from foveal._errors import InvalidArgumentError
 from foveal._quantized import Prefix, Quantized, QuantizedKey, QuantizedQuery, QuantizedValue
-from foveal._tensors import address, check_tensors, current_stream, describe, outside_graphs
+from foveal._tensors import address, check_tensors, current_stream, outside_graphs
 
 Kind = TypeVar("Kind", bound=Quantized)
 
@@ -73,10 +73,7 @@ def _stage(kind: type[Kind], x: Tensor, mask: Tensor | None, layout: str | None)
         raise InvalidArgumentError(
             f"quantize: layout is {layout!r}. Pass None, or a family's name."
         )
-    mask_fields = None if mask is None else describe(mask)
-    plan = _core.staging(
-        kind._name, describe(x), mask_fields, layout or "", torch.get_num_threads()
-    )
+    plan = _core.staging(kind._name, x, mask, layout or "", torch.get_num_threads())
     words = (x.new_empty if x.numel() else x.new_zeros)(plan.shape, dtype=torch.int32)
     workspace_bytes = plan.workspace_bytes
     workspace = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None

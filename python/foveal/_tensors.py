@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from foveal import _core
 from foveal._errors import InvalidArgumentError, UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -99,22 +98,6 @@ def name_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> dict[str, T
 @functools.cache
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def describe(tensor: Tensor) -> _core.TensorFields:
-    """A checked tensor as the core reads it."""
-    if tensor.is_neg():
-        raise UnsupportedError(
-            "a tensor is lazily negated, so its memory has the wrong sign. Pass x.resolve_neg()."
-        )
-    return (
-        tensor.data_ptr(),
-        tensor.shape,
-        tensor.stride(),
-        dtype_name(tensor.dtype),
-        "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type,
-        tensor.get_device(),
-    )
 
 
 def address(tensor: Tensor | None) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from foveal import _core, quantize
 from foveal._attention import attention, explain
 from foveal._errors import InvalidArgumentError
-from foveal._tensors import check_tensors, describe, dtype_name
+from foveal._tensors import check_tensors, dtype_name
 
 # Codes [batch * tokens, heads, dim], scales [batch * blocks, heads], and the offsets into each.
 Int8Rows = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -36,7 +36,7 @@ def check_operands(operation: str, **tensors: Tensor) -> None:
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    return _core.may_overlap(describe(a), describe(b))
+    return _core.may_overlap(a, b)
 
 
 def encode(x: Tensor, block: int, mean: Tensor | None, multiplier: float) -> tuple[Tensor, Tensor]:
