@@ -79,8 +79,8 @@ def test_bench_times_decoding(command, device):
 
 def test_bench_times_the_host(command, device):
     results = results_by("call", command("bench", "--host", "--device", device, "--json"))
-    assert {"flash_attn_func", "xFormers, BMK"} < results.keys()
-    assert all(x["native_us"] > 0 and x["compat_us"] > 0 for x in results.values())
+    assert {"SDPA, beside fast, forced", "flash_attn_func", "xFormers, BMK"} < results.keys()
+    assert all(x["native_us"] > 0 and x["other_us"] > 0 for x in results.values())
 
 
 @pytest.mark.usefixtures("quick_meters")
@@ -141,6 +141,26 @@ def test_bench_writes_a_table_json_and_a_plot(command, tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.usefixtures("quick_meters")
+def test_bench_plots_quoted_speeds(command, tmp_path):
+    table, plot = tmp_path / "peers.csv", tmp_path / "bench.svg"
+    arguments = (*QUICK_BENCH, "--device", "cpu", "--peers", "--quoted", table)
+    table.write_text(f'Shape,Old,Absent\r\n"{SMALL_SHAPE}", 0.321,\r\n\r\nwan,,5\r\n')
+    command(*arguments, "--plot", plot)
+    labels = plot.read_text()
+    assert "Old, quoted" in labels
+    assert "<!-- 321 -->" in labels
+    assert "Absent" not in labels
+    assert "Add --plot" in command(*arguments, status=1)
+    for text, fault in [
+        ("", "must begin"),
+        ("shape,A\nwan,fast", "A on wan"),
+        ("shape,A\nwan,1,5", "more cells"),
+    ]:
+        table.write_text(text)
+        assert fault in command(*arguments, "--plot", plot, status=2)
+
+
 # Each with the scores that its speed counts, where they do not depend on the draw.
 FEATURE_SHAPES = {
     "2,4/2,200x300,64,keys": 2 * 4 * 200 * 300,
@@ -150,6 +170,7 @@ FEATURE_SHAPES = {
     "2,4/2,200x300,64,blocks48x32": None,
     "1,4/2,500,64,causal,packed": None,
     "1,4/2,500,64,packed": None,
+    "1,4/2,200,64,causal,peaked": 4 * 200 * 200 / 2,
     "1,4/2,200,96/64,causal": 4 * 200 * 200 / 2,
 }
 

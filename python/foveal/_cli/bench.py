@@ -20,6 +20,7 @@ from foveal._cli import (
     output,
     passes,
     quantizer_bench,
+    quoted,
     shapes,
     staging_bench,
 )
@@ -107,11 +108,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--host",
         action="store_true",
-        help="time the host's share of a small call, native and as flash-attn's or xFormers'",
+        help="time the host's share of a small call, beside SDPA and the compat modules",
     )
     arguments.add_json_argument(parser)
     parser.add_argument(
         "--plot", type=arguments.output_file, metavar="FILE", help="draw the burst speeds"
+    )
+    parser.add_argument(
+        "--quoted",
+        type=quoted.read,
+        metavar="FILE",
+        help="a CSV of other libraries' TFLOPS by shape, which the plot shows hatched",
     )
 
 
@@ -154,6 +161,8 @@ def run(options: argparse.Namespace) -> None:
     arguments.require("bench", "rich", *(["matplotlib"] if options.plot else []))
     if options.plot and options.plot.suffix not in _PLOT_SUFFIXES:
         raise arguments.CommandError(f"--plot needs a name ending in {', '.join(_PLOT_SUFFIXES)}.")
+    if options.quoted is not None and not options.plot:
+        raise arguments.CommandError("--quoted is for the plot. Add --plot FILE.")
     if options.deterministic and options.which == "forward":
         raise arguments.CommandError(
             "--deterministic is about gradients. Add --pass backward or --pass both."
@@ -194,4 +203,4 @@ def run(options: argparse.Namespace) -> None:
             if first_calls:
                 bench_report.print_first_calls(first_calls)
     if options.plot:
-        bench_report.plot(results, device, title, options.plot)
+        bench_report.plot(results, options.quoted or {}, device, title, options.plot)

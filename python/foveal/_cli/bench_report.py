@@ -9,6 +9,7 @@ from foveal._audit_report import COLOURS
 from foveal._cli.first_call import FirstCall
 from foveal._cli.measurement import Measurement
 from foveal._cli.output import number, print_table
+from foveal._cli.quoted import Speeds
 
 # The name of a device's unit of speed, and how many make one TFLOPS.
 _UNITS = {"cuda": ("TFLOPS", 1), "cpu": ("GFLOPS", 1000)}
@@ -66,7 +67,9 @@ def print_first_calls(first_calls: Sequence[FirstCall]) -> None:
     )
 
 
-def plot(results: Sequence[Measurement], device: str, title: str, path: Path) -> None:
+def plot(
+    results: Sequence[Measurement], quoted: Speeds, device: str, title: str, path: Path
+) -> None:
     from matplotlib.figure import Figure
 
     speeds = {
@@ -74,8 +77,14 @@ def plot(results: Sequence[Measurement], device: str, title: str, path: Path) ->
         for result in results
         if (speed := _speed(result.burst_tflops, device))
     }
-    contenders = list(dict.fromkeys(contender for contender, _ in speeds))
     shapes = list(dict.fromkeys(shape for _, shape in speeds))
+    hatched = {
+        (f"{library}, quoted", shape): speed * _UNITS[device][1]
+        for (library, shape), speed in quoted.items()
+        if shape in shapes
+    }
+    speeds = hatched | speeds
+    contenders = list(dict.fromkeys(contender for contender, _ in speeds))
     peers = [contender for contender in contenders if contender not in COLOURS]
     greys = {peer: str(0.3 + 0.55 * index / len(peers)) for index, peer in enumerate(peers)}
 
@@ -91,6 +100,9 @@ def plot(results: Sequence[Measurement], device: str, title: str, path: Path) ->
             width,
             label=contender,
             color=(COLOURS | greys)[contender],
+            hatch="////" if (contender, ran[0]) in hatched else None,
+            edgecolor="white",
+            linewidth=0,
         )
         axes.bar_label(bars, fmt="%.0f", fontsize=7, rotation=90, padding=2)
     axes.set_xticks(range(len(shapes)), shapes)
@@ -99,5 +111,5 @@ def plot(results: Sequence[Measurement], device: str, title: str, path: Path) ->
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     if contenders:
-        figure.legend(loc="outside lower center", ncols=min(len(contenders), 5), frameon=False)
+        figure.legend(loc="outside lower center", ncols=min(len(contenders), 6), frameon=False)
     figure.savefig(path)

@@ -150,8 +150,8 @@ def _library(name: str, inputs: Inputs) -> Iterator[Call]:
         raise CannotRunError(f"{module} is not installed")
     if inputs.shape.has_mask:
         raise CannotRunError(f"{function} applies no mask, bias or offsets")
-    if inputs.shape.feature:
-        raise CannotRunError(f"{function} is not timed with {inputs.shape.feature}")
+    if inputs.shape.feature == "dropout":
+        raise CannotRunError(f"{function} is not timed with dropout")
     keywords = {causal_argument: inputs.shape.causal}
     if inputs.options.get("deterministic"):
         keywords["deterministic"] = True

@@ -1,9 +1,10 @@
-"""`foveal bench --host`: the host's time for a small call, native and through `compat`."""
+"""`foveal bench --host`: the host's time for a small call, beside SDPA's and `compat`'s."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import statistics
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ import foveal
 from foveal import _meters
 from foveal._cli import output, quantizer_bench, shapes
 from foveal._cli.arguments import CommandError
+from foveal._kernel_choice import forced_kernel
 from foveal._meters import Run
 from foveal.compat import flash_attn
 from foveal.compat.xformers.ops import fmha
@@ -27,7 +29,22 @@ class _Result:
     shape: str
     call: str
     native_us: float
-    compat_us: float
+    other_us: float
+
+
+def _sdpa_pairs(k: torch.Tensor) -> Iterator[tuple[str, Run, Run]]:
+    x = k.transpose(1, 2)
+    sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, x, x, x)
+    yield "SDPA, beside exact", lambda: foveal.attention(x, x, x), sdpa
+    try:
+        kernel = forced_kernel(x, x, x, {"precision": "fast"})
+    except foveal.UnsupportedError:
+        return
+    yield (
+        "SDPA, beside fast, forced",
+        lambda: foveal.attention(x, x, x, precision="fast", kernel=kernel),
+        sdpa,
+    )
 
 
 def _flash_attn_pairs(q: torch.Tensor, k: torch.Tensor) -> Iterator[tuple[str, Run, Run]]:
@@ -114,7 +131,7 @@ def _measure(shape: shapes.Shape, device: str, dtype: torch.dtype) -> Iterator[_
     if shape.causal or shape.feature:
         raise CommandError(f"--host takes plain shapes, and {shape.name} is not one.")
     q, k, _ = quantizer_bench.tokens_first_inputs(shape, device, dtype)
-    for name, *runs in (*_flash_attn_pairs(q, k), *_xformers_pairs(q, k)):
+    for name, *runs in (*_sdpa_pairs(k), *_flash_attn_pairs(q, k), *_xformers_pairs(q, k)):
         for run in runs:
             run()
         rounds = [[_meters.host_us(run, device, _CALLS) for run in runs] for _ in range(_ROUNDS)]
@@ -127,12 +144,12 @@ def run(options: argparse.Namespace, device: str) -> None:
         return
     output.print_table(
         ["Shape", "Call"],
-        ["Native µs", "Compat µs", "More"],
+        ["Native µs", "Other µs", "More"],
         (
             [
                 x.shape,
                 x.call,
-                *[f"{us:.1f}" for us in (x.native_us, x.compat_us, x.compat_us - x.native_us)],
+                *[f"{us:.1f}" for us in (x.native_us, x.other_us, x.other_us - x.native_us)],
             ]
             for x in results
         ),

@@ -18,6 +18,7 @@ _HOLE_START, _HOLE_END, _HOLE_KEYS = 412, 512, 4608
 _KEPT_SCORES = 0.9
 _KEPT_BLOCKS = 0.25
 _DROPOUT = 0.1
+_PEAKED_SPREAD = 3
 # 128 MiB in float64.
 _SCORES_AT_ONCE = 2**24
 # 32,768 tokens, skewed as documents are.
@@ -163,6 +164,8 @@ def generate(
         return torch.randn(size, generator=generator, device=device, dtype=dtype).transpose(1, 2)
 
     q = normal(shape.queries, shape.heads, shape.dim)
+    if shape.feature == "peaked":
+        q *= _PEAKED_SPREAD
     k = normal(shape.keys, shape.kv_heads, shape.dim)
     v = normal(shape.keys, shape.kv_heads, shape.value_dim)
     options: SharedOptions = {"causal": shape.causal, **_feature(shape, generator, dtype)}

@@ -24,13 +24,13 @@ _ALIGNED_ADDRESS = 1 << 20
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$|^#pragma once$', re.MULTILINE)
 
 
-def _tensor(dtype: str, *shape: int) -> _core.TensorFields:
+def _tensor(dtype: str, *shape: int) -> _core.TensorFacts:
     """A contiguous one on a GPU. Nothing reads it."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return _ALIGNED_ADDRESS, shape, strides, dtype, "cuda", 0
 
 
-def _extras(variant: Variant, keys: int, wide: str) -> dict[str, _core.TensorFields]:
+def _extras(variant: Variant, keys: int, wide: str) -> dict[str, _core.TensorFacts]:
     scores, per_head = (1, 1, variant.queries, keys), _tensor("float32", variant.heads)
     mask_type = wide if variant.mask == "additive" else "bool"
     mask_shape = (keys,) if variant.mask == "keys" else scores
@@ -66,7 +66,7 @@ def _calls(variant: Variant, keys: int) -> Iterator[_core.Call | _core.BackwardC
     }
 
     def call(**more: object) -> _core.Call:
-        return _core.call(q, k, v, out, None, extras, options | more, 1)
+        return _core.call({"q": q, "k": k, "v": v, "out": out, **extras}, options | more, 1)
 
     yield call()
     yield call(return_lse=True)

@@ -7,7 +7,7 @@ import dataclasses
 import re
 
 SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[/V_DIM][,causal][,FEATURE]"
-FEATURES = "keys, dense, bias, blocksQUERIESxKEYS, packed or dropout"
+FEATURES = "keys, dense, bias, blocksQUERIESxKEYS, packed, dropout or peaked"
 
 # A device's group is its default.
 NAMED = {
@@ -30,6 +30,7 @@ NAMED = {
     },
     "on request": {
         "long-96": "1,12,16896,96",
+        "long-peaked": "1,12,16896,128,peaked",
         "deepseek": "1,32,8192,192/128,causal",
         "flux-keys": "1,24,4608,128,keys",
         "flux-dense": "1,24,4608,128,dense",
@@ -46,7 +47,7 @@ NAMED = {
 }
 
 _PATTERN = re.compile(
-    "N,N(?:/N)?,N(?:xN)?,N(?:/N)?(,causal)?(?:,(keys|dense|bias|packed|dropout)|,blocksNxN)?".replace(
+    "N,N(?:/N)?,N(?:xN)?,N(?:/N)?(,causal)?(?:,(keys|dense|bias|packed|dropout|peaked)|,blocksNxN)?".replace(
         "N", r"([1-9]\d*)"
     )
 )
@@ -79,7 +80,7 @@ class Shape:
     @property
     def has_mask(self) -> bool:
         """Whether SDPA needs an `attn_mask`."""
-        return self.feature not in (None, "dropout")
+        return self.feature not in (None, "dropout", "peaked")
 
     def without_feature(self) -> Shape:
         return dataclasses.replace(self, feature=None, block_size=None)
@@ -94,7 +95,7 @@ def _fault(shape: Shape) -> str | None:
         if shape.batch != 1 or shape.queries != shape.keys:
             return "packed needs a BATCH of 1, and as many QUERIES as KEYS"
     elif shape.has_mask and shape.causal:
-        return "the only FEATURE that goes with causal is packed or dropout"
+        return "the only FEATURE that goes with causal is packed, dropout or peaked"
     if shape.block_size and (
         shape.block_size[0] > shape.queries or shape.block_size[1] > shape.keys
     ):
