@@ -88,13 +88,18 @@ FOVEAL_DEVICE void encode(const PrepareParams& params) {
   const Span<Config> span(params, gridDim.x - 1 - blockIdx.x);
   if (span.is_spare()) return;
   __shared__ ChannelSummary summaries[Config.tile_dim()];
-  if (threadIdx.x < Config.tile_dim()) summaries[threadIdx.x] = span.head_summary(threadIdx.x);
+  float anchor = 0;
+  if (threadIdx.x < Config.tile_dim()) {
+    if (Config.values == ValueWork::quantize && span.of_values)
+      anchor = span.of_first_key(threadIdx.x);
+    summaries[threadIdx.x] = span.head_summary(threadIdx.x);
+  }
   __syncthreads();
   if (Config.values == ValueWork::reach && span.index == 0) write_reach(span, summaries);
   if (!span.of_values) {
     encode_keys(span, summaries);
   } else if constexpr (Config.values == ValueWork::quantize) {
-    encode_values(span, summaries);
+    encode_values(span, summaries, anchor);
   }
 }
 

@@ -5,13 +5,19 @@
 
 namespace foveal::cuda {
 
+/// The step grows by up to an eighth, so that `anchor` has an exact code. That is the first key's
+/// value: where a sink lies, its rounding would be most of the error.
 template <PrepareConfig Config>
-FOVEAL_DEVICE Quantum value_quantum(const ChannelSummary& channel) {
-  if (channel.keys == 0) return {0, float(Config.largest_value_code)};
+FOVEAL_DEVICE Quantum value_quantum(const ChannelSummary& channel, float anchor) {
+  constexpr float kLargest = Config.largest_value_code, kSmallestNormalCode = 0x1p-6F;
+  constexpr u32 kCodeBits = 0x7FF00000;
+  if (channel.keys == 0) return {0, kLargest};
   const float mean = channel.share_of_mean;
   const float centred = ptx::max_or_nan(fabsf(channel.high - mean), fabsf(mean - channel.low));
-  return {ptx::max_or_nan(centred, fmaxf(channel.high, -channel.low)),
-          float(Config.largest_value_code)};
+  const Quantum tight(ptx::max_or_nan(centred, fmaxf(channel.high, -channel.low)), kLargest);
+  const float steps = fabsf(anchor) * tight.inverse;
+  if (!(steps >= kSmallestNormalCode)) return tight;
+  return {fabsf(anchor) * ptx::reciprocal(float_from_bits(bits_of(steps) & kCodeBits)), 1};
 }
 
 /// Run by every block of V; the last of a head to finish writes its channel maps.
@@ -19,7 +25,8 @@ FOVEAL_DEVICE Quantum value_quantum(const ChannelSummary& channel) {
 /// Centred 16-bit values lie on a grid, and rounding that grid to E4M3 errs more one way than the
 /// other. Over many keys the bias would outgrow the result, so the offset takes up the codes' mean.
 template <PrepareConfig Config>
-FOVEAL_DEVICE void finish_values(const Span<Config>& span, const ChannelSummary* summaries) {
+FOVEAL_DEVICE void finish_values(const Span<Config>& span, const ChannelSummary* summaries,
+                                 const float* steps) {
   const PrepareParams& params = span.params;
   __threadfence();  // This block's code sums must be visible before it counts as finished.
   __syncthreads();
@@ -32,7 +39,7 @@ FOVEAL_DEVICE void finish_values(const Span<Config>& span, const ChannelSummary*
   float code_sum = 0;
 #pragma unroll 8
   for (int i = 0; i < span.count; ++i) code_sum += __ldcg(&span.code_sum(i, channel));
-  const float step = value_quantum<Config>(summaries[channel]).step;
+  const float step = steps[channel];
   const float mean = summaries[channel].share_of_mean;
   const int uncentred = __ldcg(&params.counts[span.head].uncentred_keys);
   const float centred = max(1, summaries[channel].keys - uncentred);
@@ -44,7 +51,8 @@ inline constexpr u8 kE4m3One = 0x38;
 
 /// Finds the keys whose value is under half as long as it would be once centred, such as a sink's.
 /// Centring would turn that value into the mean's opposite, and add an error in scale with the
-/// mean. Returns a byte for each of the thread's keys: kE4m3One to leave it as it is, or else 0.
+/// mean. The first key, which is exact as it is, need only be under 1.4 times as long.
+/// Returns a byte for each of the thread's keys: kE4m3One to leave it as it is, or else 0.
 template <PrepareConfig Config>
 FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
     const Span<Config>& span, int tile,
@@ -53,6 +61,7 @@ FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
   using Work = Span<Config>;
   __shared__ Vector<float, 4> margins[Work::kRuns][4][8];  // [channels][quarter][keys]
   __shared__ Vector<u32, 4> marks[8];
+  const float lenience = tile == 0 && threadIdx.x % 8 == 0 ? 3.5F : 0;
   FOVEAL_UNROLL
   for (int quarter = 0; quarter < 4; ++quarter) {
     Vector<float, 4> margin{};  // |v - mean|^2 - 4 |v|^2
@@ -62,6 +71,7 @@ FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
       for (int c = 0; c < Work::kChannels; ++c) {
         const float value = tokens[4 * quarter + i][c], mean = channels[c].share_of_mean;
         margin[i] = fmaf(fmaf(-3, value, mean), value + mean, margin[i]);
+        if (quarter == 0 && i == 0) margin[i] = fmaf(lenience * value, value, margin[i]);
       }
     }
     margins[threadIdx.x / 8][quarter][threadIdx.x % 8] = margin;
@@ -84,15 +94,18 @@ FOVEAL_DEVICE Vector<u32, 4> find_uncentred(
 
 /// A thread takes 16 consecutive keys, which make one 16-byte chunk of each transposed row.
 template <PrepareConfig Config>
-FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary* summaries) {
+FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary* summaries,
+                                 float anchor) {
   using Work = Span<Config>;
   constexpr int kValueDim = padded_value_dim(Config.value_dim);
   const int first_channel = threadIdx.x / 8 * Work::kChannels;
   const int first_key = threadIdx.x % 8 * Work::kKeys;
   // In shared memory, since the tokens take most of the registers.
-  __shared__ float inverses[Config.tile_dim()];
-  if (threadIdx.x < Config.tile_dim())
-    inverses[threadIdx.x] = value_quantum<Config>(summaries[threadIdx.x]).inverse;
+  __shared__ float steps[Config.tile_dim()], inverses[Config.tile_dim()];
+  if (threadIdx.x < Config.tile_dim()) {
+    const Quantum quantum = value_quantum<Config>(summaries[threadIdx.x], anchor);
+    steps[threadIdx.x] = quantum.step, inverses[threadIdx.x] = quantum.inverse;
+  }
   const ChannelSummary* channels = summaries + first_channel;
   float code_sums[Work::kChannels] = {};
 
@@ -148,7 +161,7 @@ FOVEAL_DEVICE void encode_values(const Span<Config>& span, const ChannelSummary*
     }
     if (first_key == 0) span.code_sum(span.index, first_channel + c) = code_sums[c];
   }
-  finish_values(span, summaries);
+  finish_values(span, summaries, steps);
 }
 
 }  // namespace foveal::cuda

@@ -100,6 +100,16 @@ struct Span {
     }
   }
 
+  /// 0 if no query sees that key.
+  FOVEAL_DEVICE float of_first_key(int channel) const {
+    if (!sees(0, 0)) return 0;
+    const Token run = token(0, 0, channel / kChannels * kChannels);
+    u32 found = 0;  // An index would put the run on the stack.
+    FOVEAL_UNROLL
+    for (int c = 0; c < kChannels; ++c) found |= bits_of(run[c]) & -u32(c == channel % kChannels);
+    return float_from_bits(found);
+  }
+
   /// No result depends on the codes of such a tile.
   FOVEAL_DEVICE bool is_dead(int tile) const {
     return Config.with_seen && !Config.staged && !params.seen.bits[first_seen + tile].any();
