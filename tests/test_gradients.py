@@ -300,7 +300,7 @@ def test_deterministic_runs_are_equal_and_batch_items_apart(kernel, causal):
 def test_deterministic_follows_pytorchs_flag_unless_given(monkeypatch, argument, flag):
     out = foveal.attention(*leaves(random_inputs("cpu", 4, 4)), deterministic=argument)
     seen, call = [], foveal._core.call
-    monkeypatch.setattr(foveal._core, "call", lambda *x: seen.append(x[6]) or call(*x))
+    monkeypatch.setattr(foveal._core, "call", lambda *x: seen.append(x[1]) or call(*x))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: flag)
     out.sum().backward()
     assert [x["deterministic"] for x in seen] == [flag if argument is None else argument]

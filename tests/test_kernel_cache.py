@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import signal
 
 import pytest
@@ -28,7 +29,7 @@ def cubin(nvrtc):
 def cache(cubin, tmp_path, monkeypatch):
     """An empty folder, put in place once `cubin` has been built elsewhere."""
     folder = tmp_path / "cache"
-    folder.mkdir()
+    folder.mkdir(0o755)
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(folder))
     return folder
 
@@ -117,3 +118,36 @@ def test_a_folder_that_cannot_be_made(cache, cubin, monkeypatch):
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(cache / "file" / "folder"))
     assert build() == cubin
     assert (cache / "file").read_text() == "kept"
+
+
+def test_a_full_disk_leaves_nothing_behind(cache, cubin, nvrtc):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert_built(start_builder(nvrtc, prologue=limit), cubin)
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("home", [None, "/proc/nowhere"])
+def test_without_a_usable_home(cache, cubin, monkeypatch, command, home):
+    for name in ("FOVEAL_CACHE_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    if home:
+        monkeypatch.setenv("HOME", home)
+    assert build() == cubin
+    assert ("0 kernels" if home else "there is no folder") in command("info")
+
+
+def test_a_folder_that_others_may_write_is_not_used(cache, cubin, command):
+    cache.chmod(0o1777)
+    assert build() == cubin
+    assert not list(cache.iterdir())
+    assert "not trusted" in command("info")
+    assert "chmod go-w" in command("precompile", "--arch", "sm_90", status=1)
+
+
+def test_a_new_cache_is_trusted_whatever_the_umask(cache, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(cache / "new"))
+    before = os.umask(0)
+    try:
+        assert programs()[0].fill_cache()
+    finally:
+        os.umask(before)

@@ -84,6 +84,15 @@ def test_a_dense_mask_past_2_to_the_32_elements(kernel):
         assert_accurate(*sample, k, v, kernel.precision, mask=mask[part])
 
 
+@pytest.mark.kernels(device="cpu")
+def test_the_rows_of_a_dense_mask_past_2_to_the_32_elements(kernel):
+    """Only the pages of these few rows take memory."""
+    q, k, v = kernel.inputs(5, 700, batch=1, heads=1, dim=64)
+    mask = random_mask("cpu", 5, 700)
+    spread = mask.new_empty(2**32 + 700).as_strided(mask.shape, (2**30, 1)).copy_(mask)
+    assert_same(kernel(q, k, v, mask=spread), kernel.check(q, k, v, mask=mask)[0])
+
+
 @pytest.mark.parametrize("shape", [(65536, 8, 4, 64), (1, 65536, 10, 16)], ids=["batch", "heads"])
 def test_more_batch_items_or_heads_than_a_grid_axis_holds(kernel, shape):
     if kernel.device == "cpu":  # It has no grid: a count past 16 bits is all there is to check.

@@ -8,11 +8,8 @@ import torch
 from foveal import InvalidArgumentError
 from foveal._quantizer_calls import from_parcel, to_parcel
 from support.kernels import DTYPES, random_inputs
+from support.quantizers import round_trip
 from support.refusals import refusal
-
-
-def round_trip(x, run, mean=None):
-    return from_parcel(to_parcel(x, mean, run), mean, run, torch.full_like(x, math.nan))
 
 
 def emulated(x, run, mean):

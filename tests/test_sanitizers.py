@@ -17,7 +17,7 @@ from support.features import additive, integers, normal, offsets, random_mask, s
 from support.fp8 import E4M3, E5M2, scalar
 from support.kernels import DECODERS, KERNELS, TUNED, Kernel, random_inputs
 from support.processes import TIMEOUT_SECONDS
-from support.quantizers import everything
+from support.quantizers import everything, round_trip
 
 SANITIZER = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
 QUERIES, KEYS = 230, 601
@@ -116,7 +116,13 @@ def staging_jobs():
     plain = [
         (everything, normal("cuda", 2, 3, KEYS, dim, dtype=torch.bfloat16)) for dim in (72, 45)
     ]
-    return [*plain, (stage, {"mask": mask[0]}), (stage, {"cu_seqlens": packed, "return_lse": True})]
+    parcels = [(round_trip, x, 16, x[:, :, 0]) for _, x in plain]
+    return [
+        *plain,
+        *parcels,
+        (stage, {"mask": mask[0]}),
+        (stage, {"cu_seqlens": packed, "return_lse": True}),
+    ]
 
 
 def convert_and_normalize(rows, columns):

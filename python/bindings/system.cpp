@@ -54,6 +54,8 @@ void bind_compiler(nb::module_& module) {
     return std::tuple(cache.folder().string(), usage.files, usage.bytes);
   });
 
+  module.def("cache_is_trusted", [] { return cuda::DiskCache::from_environment().is_trusted(); });
+
   nb::class_<Program>(module, "Program")
       .def_ro("source", &Program::source)
       .def_ro("target", &Program::target)

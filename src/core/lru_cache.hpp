@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/cache_lock.hpp"
+
 namespace foveal {
 
 /// A thread-safe map that forgets its least recently used entry when full.
@@ -16,7 +18,7 @@ class LruCache {
   explicit LruCache(size_t capacity) : capacity_(capacity) {}
 
   std::optional<Value> find(const Key& key) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(cache_lock());
     const auto found = index_.find(key);
     if (found == index_.end()) return std::nullopt;
     entries_.splice(entries_.begin(), entries_, found->second);
@@ -25,7 +27,7 @@ class LruCache {
 
   /// Keeps the earlier value if another thread inserted the key first.
   void insert(const Key& key, Value value) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(cache_lock());
     if (index_.contains(key)) return;
     entries_.emplace_front(key, std::move(value));
     index_.emplace(key, entries_.begin());
@@ -39,7 +41,6 @@ class LruCache {
   using Entries = std::list<std::pair<Key, Value>>;  // Most recently used first.
 
   size_t capacity_;
-  std::mutex mutex_;
   Entries entries_;
   std::unordered_map<Key, typename Entries::iterator, Hash> index_;
 };

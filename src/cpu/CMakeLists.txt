@@ -25,7 +25,9 @@ function(foveal_add_vector_objects target isa)
   target_link_libraries(${target} PRIVATE foveal_internal)
   target_compile_definitions(${target} PRIVATE FOVEAL_ISA=${isa}
                                                FOVEAL_SIMD_HEADER="cpu/simd/${isa}.hpp")
-  if(NOT isa STREQUAL portable)
+  if(isa STREQUAL portable AND NOT MSVC)
+    target_compile_options(${target} PRIVATE -Wno-psabi)  # No vector crosses to other code.
+  elseif(NOT isa STREQUAL portable)
     target_compile_options(${target} PRIVATE -mavx2 -mfma -mf16c -ffp-contract=off)
   endif()
   if(isa STREQUAL avx512)

@@ -1,18 +1,23 @@
-if(FOVEAL_PACKAGE)
+# The examples are built as a user would build them: for this machine, with no sanitizer.
+if(FOVEAL_PACKAGE AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_subdirectory(package)
 endif()
 
-find_package(GTest)
-if(NOT GTest_FOUND)
+if(FOVEAL_GTEST_SOURCE)
+  add_subdirectory("${FOVEAL_GTEST_SOURCE}" googletest EXCLUDE_FROM_ALL SYSTEM)
+else()
+  find_package(GTest)
+endif()
+if(NOT TARGET GTest::gtest_main)
   add_test(NAME "C++ tests need GoogleTest" COMMAND "${CMAKE_COMMAND}" -E echo "not installed")
   set_tests_properties("C++ tests need GoogleTest" PROPERTIES SKIP_REGULAR_EXPRESSION "not installed")
   return()
 endif()
 
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
-set(c_tests c_attention_test.cpp c_operations_test.cpp)
+set(c_tests c_attention_test.cpp c_operations_test.cpp c_fuzzed_test.cpp)
 list(REMOVE_ITEM tests ${c_tests} amx_test.cpp devices_test.cpp gpu_gemm_test.cpp
-     workspace_bound_test.cpp)
+     threads_test.cpp workspace_bound_test.cpp)
 add_executable(foveal_tests ${tests})
 target_link_libraries(foveal_tests PRIVATE foveal foveal_internal GTest::gtest_main)
 # Optimising these would take far longer than running them.
@@ -20,7 +25,7 @@ set_source_files_properties(${c_tests} gpu_gemm_test.cpp workspace_bound_test.cp
                             PROPERTIES COMPILE_OPTIONS -O0)
 if(FOVEAL_PACKAGE)
   target_sources(foveal_tests PRIVATE ${c_tests})
-  target_link_libraries(foveal_tests PRIVATE foveal_c)
+  target_link_libraries(foveal_tests PRIVATE foveal_c foveal_problem_trial)
 endif()
 
 # NVIDIA's headers, from a toolkit or from the wheels that PyTorch brings.
@@ -59,23 +64,25 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
                                                    LIBRARY_OUTPUT_DIRECTORY stand_in)
   target_link_libraries(stand_in_driver PRIVATE foveal_internal)
 
-  add_executable(foveal_devices_tests devices_test.cpp)
-  target_link_libraries(foveal_devices_tests PRIVATE foveal foveal_internal stand_in_driver
-                                                     GTest::gtest_main)
-  target_link_options(foveal_devices_tests PRIVATE LINKER:--disable-new-dtags)
-  target_compile_definitions(
-    foveal_devices_tests PRIVATE NVIDIA_WHEELS="${Python_SITELIB}/nvidia"
-                                 KERNEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
-  gtest_discover_tests(foveal_devices_tests DISCOVERY_MODE PRE_TEST)
+  function(foveal_add_driver_tests name)
+    add_executable(foveal_${name}_tests ${name}_test.cpp)
+    target_link_libraries(foveal_${name}_tests PRIVATE foveal foveal_internal stand_in_driver
+                                                       GTest::gtest_main)
+    target_link_options(foveal_${name}_tests PRIVATE LINKER:--disable-new-dtags)
+    target_compile_definitions(
+      foveal_${name}_tests PRIVATE NVIDIA_WHEELS="${Python_SITELIB}/nvidia"
+                                   KERNEL_CACHE="${FOVEAL_TEST_KERNELS}")
+    gtest_discover_tests(foveal_${name}_tests DISCOVERY_MODE PRE_TEST)
+  endfunction()
 
-  add_executable(foveal_workspace_bound_tests workspace_bound_test.cpp)
-  target_link_libraries(foveal_workspace_bound_tests PRIVATE foveal foveal_internal stand_in_driver
-                                                             GTest::gtest_main)
-  target_link_options(foveal_workspace_bound_tests PRIVATE LINKER:--disable-new-dtags)
+  set(FOVEAL_TEST_KERNELS "${CMAKE_CURRENT_BINARY_DIR}/kernels" CACHE PATH "The tests' kernel cache")
+  foveal_add_driver_tests(devices)
+  foveal_add_driver_tests(threads)
+
+  foveal_add_driver_tests(workspace_bound)
   # Its own Function never launches, and so reads none of its fields.
   set_property(SOURCE workspace_bound_test.cpp APPEND PROPERTY COMPILE_OPTIONS
                                                                -Wno-unused-private-field)
-  gtest_discover_tests(foveal_workspace_bound_tests DISCOVERY_MODE PRE_TEST)
   add_test(NAME WorkspaceBound.OnTuring
            COMMAND foveal_workspace_bound_tests --gtest_filter=*.Covers*/ampere)
   set_tests_properties(WorkspaceBound.OnTuring PROPERTIES ENVIRONMENT FOVEAL_GPU_ARCH=sm_75)
@@ -86,12 +93,10 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
 
   # foveal::fp8::convert(const Conversion&, const Resources&)
   set(convert _ZN6foveal3fp87convertERKNS0_10ConversionERKNS_9ResourcesE)
-  add_executable(foveal_gpu_gemm_tests gpu_gemm_test.cpp)
-  target_link_libraries(foveal_gpu_gemm_tests PRIVATE foveal foveal_internal stand_in_driver
-                                                      stand_in_cublaslt GTest::gtest_main)
-  target_link_options(foveal_gpu_gemm_tests PRIVATE LINKER:--disable-new-dtags,--wrap=${convert})
+  foveal_add_driver_tests(gpu_gemm)
+  target_link_libraries(foveal_gpu_gemm_tests PRIVATE stand_in_cublaslt)
+  target_link_options(foveal_gpu_gemm_tests PRIVATE LINKER:--wrap=${convert})
   target_compile_definitions(
     foveal_gpu_gemm_tests PRIVATE CONVERT_SYMBOL="${convert}"
                                   STAND_IN_CUBLASLT="$<TARGET_FILE:stand_in_cublaslt>")
-  gtest_discover_tests(foveal_gpu_gemm_tests DISCOVERY_MODE PRE_TEST)
 endif()

@@ -61,10 +61,7 @@ std::array<Halves, 4> both_passes(AttentionProblem problem, const std::string& f
   return results;
 }
 
-struct Shape {
-  int64_t queries, keys, dim;
-  bool causal;
-};
+using Shape = std::tuple<int64_t, int64_t, int64_t, bool>;
 
 class Amx : public testing::TestWithParam<std::tuple<Precision, Shape>> {
   void SetUp() override {
@@ -75,10 +72,10 @@ class Amx : public testing::TestWithParam<std::tuple<Precision, Shape>> {
 /// The stand-in adds in the order of the vector kernels.
 TEST_P(Amx, GivesTheBitsOfAvx512) {
   const auto [precision, shape] = GetParam();
-  AttentionProblem problem =
-      problem_of(contiguous({1, 2, shape.queries, shape.dim}), shape.keys, precision);
-  problem.causal = shape.causal;
-  problem.diagonal.anchor = shape.causal ? Anchor::bottom_right : Anchor::either;
+  const auto [queries, keys, dim, causal] = shape;
+  AttentionProblem problem = problem_of(contiguous({1, 2, queries, dim}), keys, precision);
+  problem.causal = causal;
+  problem.diagonal.anchor = causal ? Anchor::bottom_right : Anchor::either;
   EXPECT_EQ(both_passes(problem, "cpu_amx"), both_passes(problem, "cpu_avx512"));
 }
 
@@ -87,7 +84,10 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Combine(testing::Values(Precision::exact, Precision::balanced, Precision::fast),
                      testing::Values(Shape{1, 1, 1, false}, Shape{200, 333, 128, false},
                                      Shape{239, 275, 64, true}, Shape{45, 17, 40, true},
-                                     Shape{70, 150, 200, false})));
+                                     Shape{70, 150, 200, false})),
+    [](const auto& info) {
+      return std::string(name_of(std::get<0>(info.param))) + std::to_string(info.index);
+    });
 
 TEST(AmxPlanner, QuantisesOnlyWhereThatIsFaster) {
   const auto chosen = [](DType dtype, int64_t tokens, Precision precision) {

@@ -7,13 +7,10 @@
 #include <functional>
 #include <thread>
 
-#include "core/environment.hpp"
 #include "core/text.hpp"
-#include "cuda/runtime/nvrtc.hpp"
-#include "cuda/runtime/toolkit.hpp"
 #include "foveal/merge.hpp"
 #include "problems.hpp"
-#include "stand_in_driver.hpp"
+#include "with_nvrtc.hpp"
 
 namespace foveal {
 namespace {
@@ -126,18 +123,11 @@ int count(const std::vector<Call>& calls, const std::string& name) {
   return static_cast<int>(std::ranges::count(calls, name, &Call::name));
 }
 
-class DevicesTest : public testing::Test {
+class DevicesTest : public WithNvrtc {
  protected:
   void SetUp() override {
-    setenv("FOVEAL_CACHE_DIR", KERNEL_CACHE, 1);
+    WithNvrtc::SetUp();
     setenv("FOVEAL_CHECK", "1", 1);
-    cuda::prefer_toolkit_folders({NVIDIA_WHEELS "/cu13/lib", NVIDIA_WHEELS "/cuda_nvrtc/lib"});
-    try {
-      cuda::Nvrtc::get();
-    } catch (const Error&) {
-      if (environment("CI") == "true") throw;
-      GTEST_SKIP() << "needs NVRTC";
-    }
     context_stack() = {primary_context(kAmpere)};
     stand_in::take_calls();
   }

@@ -1,6 +1,7 @@
 #include "cuda/runtime/disk_cache.hpp"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <random>
@@ -48,6 +49,20 @@ TEST_F(DiskCacheTest, MissesAFileCutOrChangedAtAnyByte) {
   }
   cache_.store("key", "content");
   EXPECT_EQ(cache_.load("key"), "content");
+}
+
+TEST_F(DiskCacheTest, MissesWhatAnotherUserCouldHaveWritten) {
+  for (const fs::path& path : {folder_, file_}) {
+    for (const fs::perms write : {fs::perms::group_write, fs::perms::others_write}) {
+      fs::permissions(path, write, fs::perm_options::add);
+      EXPECT_EQ(cache_.load("key"), std::nullopt) << path;
+      fs::permissions(path, write, fs::perm_options::remove);
+      EXPECT_EQ(cache_.load("key"), "content") << path;
+    }
+    if (chown(path.c_str(), geteuid() + 1, getegid()) != 0) continue;  // Only root may.
+    EXPECT_EQ(cache_.load("key"), std::nullopt) << path;
+    ASSERT_EQ(chown(path.c_str(), geteuid(), getegid()), 0);
+  }
 }
 
 TEST_F(DiskCacheTest, MissesAnotherKeysFile) {

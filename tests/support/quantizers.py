@@ -1,9 +1,12 @@
 """The quantisers' rules in plain PyTorch, on the CPU, for [batch, heads, tokens, dim]."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
 from foveal import quantize
+from foveal._quantizer_calls import from_parcel, to_parcel
 from support.accuracy import assert_same
 
 TOKEN_ORDER = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]
@@ -76,3 +79,8 @@ def assert_same_bits(actual, expected):
         return x if x is None else (x.view(torch.int8) if x.itemsize == 1 else x).cpu()
 
     assert_same([*map(comparable, actual)], [*map(comparable, expected)])
+
+
+def round_trip(x, run, mean=None):
+    """Through a parcel."""
+    return from_parcel(to_parcel(x, mean, run), mean, run, torch.full_like(x, math.nan))

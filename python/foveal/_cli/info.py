@@ -39,10 +39,22 @@ def _nvrtc() -> str:
     return f"{version}, {path}"
 
 
-def _cache() -> str:
-    folder, files, size_bytes = _core.cache()
+def why_no_cache() -> str | None:
+    folder = _core.cache()[0]
     if not folder:
-        return "none: set FOVEAL_CACHE_DIR to keep kernels between runs"
+        return "there is no folder for it. Set FOVEAL_CACHE_DIR to one."
+    if not _core.cache_is_trusted():
+        return (
+            f"other users may write to {folder}, so it is not trusted. Make it yours or root's, "
+            "with `chmod go-w`, or set FOVEAL_CACHE_DIR to another."
+        )
+    return None
+
+
+def _cache() -> str:
+    if reason := why_no_cache():
+        return f"none: {reason}"
+    folder, files, size_bytes = _core.cache()
     return f"{folder}, {files} kernels, {size_bytes / 2**20:.1f} MiB"
 
 

@@ -16,6 +16,7 @@ import foveal
 from foveal import _core
 from foveal._cli import arguments, output
 from foveal._cli.arguments import CommandError
+from foveal._cli.info import why_no_cache
 from foveal._cli.variants import DEFAULT_TABLE, Variant, read_table
 
 # Long rows sum their gradients another way, which is another program.
@@ -155,9 +156,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     table = read_table(options.variants) if options.variants else DEFAULT_TABLE
     planned = {arch: programs_for(table, int(arch.removeprefix("sm_"))) for arch in options.arch}
+    if reason := why_no_cache():
+        raise CommandError(f"there is no kernel cache: {reason}")
     folder = _core.cache()[0]
-    if not folder:
-        raise CommandError("there is no kernel cache. Set FOVEAL_CACHE_DIR to a folder.")
     for arch, programs in planned.items():
         if options.emit_source:
             options.emit_source.mkdir(parents=True, exist_ok=True)

@@ -2,9 +2,16 @@
 // makes a collision of file names a miss rather than the wrong kernel.
 #include "cuda/runtime/disk_cache.hpp"
 
+#include <cstdio>
 #include <fstream>
 #include <iomanip>
+#include <memory>
 #include <random>
+
+#ifndef _WIN32
+#include <sys/stat.h>
+#include <unistd.h>
+#endif
 
 #include "core/environment.hpp"
 #include "core/text.hpp"
@@ -32,14 +39,44 @@ std::string hash_of(std::string_view bytes) {
 
 std::string key_field(std::string_view key) { return concat("\n", key.size(), "\n", key); }
 
+#ifdef _WIN32
+// A user's cache folder is private there unless its owner has shared it.
+bool others_may_write(const fs::path&) { return false; }
+bool others_may_write(std::FILE*) { return false; }
+#else
+bool others_may_write(const struct stat& status) {
+  return (status.st_uid != geteuid() && status.st_uid != 0) ||
+         (status.st_mode & (S_IWGRP | S_IWOTH)) != 0;
+}
+
+bool others_may_write(const fs::path& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 && others_may_write(status);
+}
+
+/// Asked of the open file, since whoever can write to a folder above the cache could swap it.
+bool others_may_write(std::FILE* file) {
+  struct stat status{};
+  return fstat(fileno(file), &status) != 0 || others_may_write(status);
+}
+#endif
+
 std::optional<std::string> read_file(const fs::path& path) {
   std::error_code error;
   const uintmax_t bytes = fs::file_size(path, error);
   if (error || bytes > kMaxFileBytes) return std::nullopt;
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(
+      std::fopen(path.string().c_str(), "rb"), std::fclose);
+  if (!file || others_may_write(file.get())) return std::nullopt;
   std::string content(bytes, '\0');
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(content.data(), static_cast<std::streamsize>(bytes))) return std::nullopt;
+  if (std::fread(content.data(), 1, bytes, file.get()) != bytes) return std::nullopt;
   return content;
+}
+
+void keep_others_from_writing(const fs::path& path) {
+  std::error_code ignored;
+  fs::permissions(path, fs::perms::group_write | fs::perms::others_write, fs::perm_options::remove,
+                  ignored);
 }
 
 }  // namespace
@@ -53,12 +90,14 @@ DiskCache DiskCache::from_environment() {
   return DiskCache({});
 }
 
+bool DiskCache::is_trusted() const { return !others_may_write(folder_); }
+
 fs::path DiskCache::file_of(std::string_view key) const {
   return folder_ / concat(hash_of(key), kExtension);
 }
 
 std::optional<std::string> DiskCache::load(std::string_view key) const {
-  if (folder_.empty()) return std::nullopt;
+  if (folder_.empty() || !is_trusted()) return std::nullopt;
   const auto file = read_file(file_of(key));
   const size_t header_bytes = kSignature.size() + kHashDigits;
   if (!file || file->size() < header_bytes) return std::nullopt;
@@ -71,12 +110,14 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
 void DiskCache::store(std::string_view key, std::string_view content) const {
   if (folder_.empty()) return;
   std::error_code error;
-  if (fs::create_directories(folder_, error)) fs::permissions(folder_, fs::perms::owner_all, error);
+  if (fs::create_directories(folder_, error)) keep_others_from_writing(folder_);
+  if (!is_trusted()) return;
 
   std::random_device random;
   const fs::path draft = folder_ / (hexadecimal(uint64_t{random()} << 32 | random()) + ".draft");
   const std::string body = concat(key_field(key), content);
   std::ofstream file(draft, std::ios::binary);
+  keep_others_from_writing(draft);
   file << kSignature << hash_of(body) << body;
   file.close();
   if (file) fs::rename(draft, file_of(key), error);

@@ -19,6 +19,10 @@ class DiskCache {
   /// Empty if there is none.
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
+  /// Its files are run as code, so a folder is neither read nor written if anyone but this user and
+  /// root may write to it. Nor is such a file read.
+  [[nodiscard]] bool is_trusted() const;
+
   [[nodiscard]] std::optional<std::string> load(std::string_view key) const;
   void store(std::string_view key, std::string_view content) const;
 
