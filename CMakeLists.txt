@@ -40,7 +40,8 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/embed_sources.cmake
   VERBATIM)
 
-file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/cuda/runtime/*.cpp src/cuda/ops/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/cuda/runtime/*.cpp
+     src/cuda/ops/*.cpp)
 add_library(foveal STATIC ${host_sources} embedded_sources.cpp)
 add_library(foveal::foveal ALIAS foveal)
 find_package(Threads REQUIRED)

@@ -7,12 +7,13 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/catalogue.hpp"
+#include "api/planner.hpp"
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
 #include "core/extras.hpp"
 #include "core/validate.hpp"
-#include "cuda/ops/catalogue.hpp"
 #include "tensor_facts.hpp"
 
 namespace nb = nanobind;
@@ -248,6 +249,11 @@ void bind_attention(nb::module_& module) {
            [](const Call& self, const DeviceInfo& device) {
              validate(self.problem);
              return cuda::programs_for(self.problem, device);
+           })
+      .def("explain_on",
+           [](const Call& self, const DeviceInfo& device) {
+             validate(self.problem);
+             return explain(self.problem, device);
            })
       .def("explain", [](const Call& self) { return explain(self.problem); });
   module.def("call", &parse_call);

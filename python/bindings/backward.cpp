@@ -3,11 +3,12 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "api/backward_planner.hpp"
+#include "api/catalogue.hpp"
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
 #include "core/validate.hpp"
-#include "cuda/ops/catalogue.hpp"
 
 namespace nb = nanobind;
 
@@ -80,6 +81,11 @@ void bind_backward(nb::module_& module) {
            [](const BackwardCall& self, const DeviceInfo& device) {
              validate(self.problem);
              return cuda::programs_for(self.problem, device);
+           })
+      .def("explain_on",
+           [](const BackwardCall& self, const DeviceInfo& device) {
+             validate(self.problem);
+             return explain(self.problem, device);
            })
       .def("explain", [](const BackwardCall& self) { return explain(self.problem); });
   module.def("backward_call", &parse_backward, "forward"_a, "tensors"_a, "kernel"_a.none());

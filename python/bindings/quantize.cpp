@@ -1,9 +1,9 @@
 #include "foveal/quantize.hpp"
 
+#include "api/parcels.hpp"
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "core/overlap.hpp"
-#include "core/parcels.hpp"
 #include "core/text.hpp"
 #include "operands.hpp"
 #include "tensor_facts.hpp"

@@ -5,10 +5,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "api/planner.hpp"
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "call.hpp"
-#include "core/planner.hpp"
 #include "core/staged_layout.hpp"
 #include "core/validate.hpp"
 

@@ -6,9 +6,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/catalogue.hpp"
 #include "bindings.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/ops/catalogue.hpp"
 #include "cuda/runtime/architectures.hpp"
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/disk_cache.hpp"
@@ -35,6 +35,7 @@ void bind_devices(nb::module_& module) {
     for (const CpuIsa isa : cpu::available_isas()) names.push_back(cpu::name_of(isa));
     return names;
   });
+  module.def("described_cpus", &cpu::described_cpus);
   module.def("gpus", [] { return std::vector(cuda::devices().begin(), cuda::devices().end()); });
   module.def("architectures", &cuda::known_architectures);
   module.def("described_gpu", &cuda::described_gpu);

@@ -14,11 +14,11 @@ from foveal._errors import (
     UnsupportedError,
 )
 from foveal._merge import merge
-from foveal._options import BlockMask, PreparedMask
+from foveal._options import BlockMask
 from foveal._packed import attention_packed
 from foveal._plan import PrecisionPlan
 from foveal._prefix import attention_with_prefix
-from foveal._prepare import prepare_mask
+from foveal._prepare import PreparedMask, prepare_mask
 from foveal._sdpa import scaled_dot_product_attention
 from foveal._toolkit import prefer_pytorch_toolkit as _prefer_pytorch_toolkit
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from foveal._errors import InvalidArgumentError, UnsupportedError
 from foveal._tensors import check_tensors, is_causal_bias, no_gradient
@@ -41,51 +40,13 @@ class BlockMask:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class PreparedMask:
-    """What `prepare_mask` returns. Pass it as `mask=`."""
+class SummarizedMask:
+    """All that a call needs of a `PreparedMask`."""
 
     # The summary is of exactly this tensor, which must reach the core neither expanded nor cast.
     _mask: Tensor
     _summary: Tensor
     _block_size: tuple[int, int]
-
-    @property
-    def device(self) -> torch.device:
-        return self._mask.device
-
-    def to(self, device: torch.device | str | int) -> PreparedMask:
-        """The same mask, prepared for `device`."""
-        from foveal._prepare import prepare_mask  # It imports this module.
-
-        moved = self._mask.to(device=device)
-        return self if moved is self._mask else prepare_mask(BlockMask(moved, self._block_size))
-
-    def __repr__(self) -> str:
-        return (
-            f"PreparedMask(shape={list(self._mask.shape)}, dtype={self._mask.dtype}, "
-            f"block_size={self._block_size}, device='{self.device}')"
-        )
-
-
-def _from_leaves(tensors: Iterable[Tensor], block_size: tuple[int, int]) -> PreparedMask:
-    mask, summary = tensors
-    return PreparedMask(mask, summary, block_size)
-
-
-# An exported program can then take one, and be saved with it as an example.
-_pytree.register_pytree_node(
-    PreparedMask,
-    lambda x: ([x._mask, x._summary], x._block_size),
-    _from_leaves,
-    serialized_type_name="foveal.PreparedMask",
-    to_dumpable_context=list,
-    from_dumpable_context=tuple,
-    flatten_with_keys_fn=lambda x: (
-        [(_pytree.GetAttrKey("_mask"), x._mask), (_pytree.GetAttrKey("_summary"), x._summary)],
-        x._block_size,
-    ),
-)
-torch.serialization.add_safe_globals([PreparedMask])
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -96,7 +57,7 @@ class ScoreOptions(TypedDict, total=False):
     causal: Causal
     diagonal: Corner | int | None
     window: tuple[int | None, int | None] | None
-    mask: Tensor | BlockMask | PreparedMask | None
+    mask: Tensor | BlockMask | SummarizedMask | None
     bias: Tensor | None
     bias_before_scale: bool
     alibi_slopes: Tensor | None
@@ -169,7 +130,7 @@ def sort_arguments(
                     f"attention: block_size is {size}. Pass (queries, keys)."
                 )
             tensors[name], values["mask_block"] = value.blocks, tuple(size)
-        elif name == "mask" and isinstance(value, PreparedMask):
+        elif name == "mask" and isinstance(value, SummarizedMask):
             tensors[name], tensors["mask_summary"] = value._mask, value._summary
             values["mask_block"] = value._block_size
         elif is_causal_bias(value):

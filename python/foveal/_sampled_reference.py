@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._options import PreparedMask, is_pair
+from foveal._options import is_pair
+from foveal._prepare import PreparedMask
 from foveal._yardstick import softmax_terms
 
 

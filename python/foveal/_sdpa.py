@@ -11,7 +11,8 @@ from torch import Tensor
 
 from foveal._attention import attention
 from foveal._errors import InvalidArgumentError, UnsupportedError
-from foveal._options import Causal, Corner, Precision, PreparedMask
+from foveal._options import Causal, Corner, Precision
+from foveal._prepare import PreparedMask
 from foveal._tensors import check_tensors, is_causal_bias
 
 _NAME = "scaled_dot_product_attention"

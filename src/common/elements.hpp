@@ -21,6 +21,11 @@ FOVEAL_INLINE float float_from_bits(u32 bits) { return __builtin_bit_cast(float,
 FOVEAL_INLINE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 #endif
 
+FOVEAL_INLINE constexpr int bytes_of(DType floating) {
+  if (floating == DType::float32) return 4;
+  return floating == DType::float16 || floating == DType::bfloat16 ? 2 : 1;
+}
+
 FOVEAL_INLINE float infinity() { return float_from_bits(0x7F800000); }
 FOVEAL_INLINE float quiet_nan() { return float_from_bits(0x7FC00000); }
 FOVEAL_INLINE bool is_finite(float value) { return (bits_of(value) & 0x7F800000) != 0x7F800000; }

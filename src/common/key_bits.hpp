@@ -45,4 +45,10 @@ struct alignas(16) KeyBits {
   }
 };
 
+/// The key at a position of a 16-key run of V. A thread holds the scores of keys 2t, 2t+1, 2t+8
+/// and 2t+9, but an 8-bit product takes positions 4t to 4t+3 from it. Reordering V saves a shuffle.
+FOVEAL_INLINE constexpr int operand_key(int position) {
+  return position / 4 * 2 + position % 2 + position % 4 / 2 * 8;
+}
+
 }  // namespace foveal

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/divisor.hpp"
+#include "common/key_bits.hpp"
 #include "common/quantizer_rules.hpp"
-#include "cuda/device/operands.hpp"
 
 namespace foveal {
 
@@ -37,7 +37,7 @@ FOVEAL_INLINE float of_channel(const ElementView& view, const QuantizerTile& til
 /// Whether the last axis is contiguous, and can be moved `run` elements at a time.
 FOVEAL_INLINE bool has_aligned_rows(const ElementView& view, int run) {
   const i64* strides = view.stride_bytes;
-  const i64 element = view.dtype == DType::int8 ? 1 : cuda::bytes_of(view.dtype);
+  const i64 element = view.dtype == DType::int8 ? 1 : bytes_of(view.dtype);
   const i64 starts = reinterpret_cast<i64>(view.data) | strides[0] | strides[1] | strides[2];
   return strides[3] == element && starts % (run * element) == 0;
 }

@@ -264,6 +264,16 @@ std::vector<CpuIsa> available_isas() {
   return isas;
 }
 
+std::vector<DeviceInfo> described_cpus() {
+  constexpr std::array kExamples{"Any CPU", "Haswell or Zen 2", "Zen 4", "Sapphire Rapids"};
+  std::vector<DeviceInfo> cpus;
+  for (const CpuIsa isa : kIsas) {
+    if (routines_of(isa) != nullptr)
+      cpus.push_back({.name = kExamples.at(static_cast<size_t>(isa)), .isa = isa});
+  }
+  return cpus;
+}
+
 const DeviceInfo& device_info() {
   // Never destroyed: other threads may still be planning at exit.
   static const DeviceInfo& info = *new DeviceInfo{

@@ -14,6 +14,9 @@ namespace foveal::cpu {
 /// The instruction sets that this build and this processor both have, whatever FOVEAL_CPU_ISA says.
 [[nodiscard]] std::vector<CpuIsa> available_isas();
 
+/// One for each instruction set that the build has.
+[[nodiscard]] std::vector<DeviceInfo> described_cpus();
+
 /// Reads FOVEAL_CPU_ISA on first use.
 [[nodiscard]] const DeviceInfo& device_info();
 

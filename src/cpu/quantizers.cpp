@@ -206,7 +206,7 @@ void encode_fp8(const Fp8Pass& pass, const Window& window) {
   for (int first = window.first_token; first < end; first += kRun) {
     std::array<Row, kRun> rows;
     for (int i = 0; i < kRun; ++i) {
-      const int token = first + cuda::operand_key(i);
+      const int token = first + operand_key(i);
       rows[i] = token < window.end_token ? window.read(pass.input, token) : Row{};
     }
     for (int c = 0; c < window.width; ++c) {

@@ -186,7 +186,7 @@ TEST(Operands, SwizzlePermutesChunksWithinARow) {
 TEST(Operands, KeysAreInTheOrderOfAnAccumulator) {
   const std::array expected{0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15};
   for (int position = 0; position < 16; ++position) {
-    EXPECT_EQ(cuda::operand_key(position), expected.at(position));
+    EXPECT_EQ(operand_key(position), expected.at(position));
   }
 }
 

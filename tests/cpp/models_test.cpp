@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/planner.hpp"
+#include "api/planner.hpp"
 #include "core/validate.hpp"
 #include "cuda/runtime/architectures.hpp"
 #include "problems.hpp"

@@ -1,12 +1,12 @@
 // Kernel choice for GPUs that this machine need not have.
-#include "core/planner.hpp"
+#include "api/planner.hpp"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
-#include "core/backward_planner.hpp"
-#include "cuda/ops/catalogue.hpp"
+#include "api/backward_planner.hpp"
+#include "api/catalogue.hpp"
 #include "cuda/runtime/architectures.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 #include "problems.hpp"

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import foveal
-from foveal._cli import audit, bench, comfyui, demo, info, precompile
+from foveal._cli import audit, bench, comfyui, demo, info, precompile, support
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     modules = {
         "info": info,
+        "support": support,
         "bench": bench,
         "demo": demo,
         "audit": audit,

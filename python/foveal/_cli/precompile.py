@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import hashlib
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,37 +15,31 @@ import foveal
 from foveal import _core
 from foveal._cli import arguments, output
 from foveal._cli.arguments import CommandError
+from foveal._cli.described import tensor
 from foveal._cli.info import why_no_cache
 from foveal._cli.variants import DEFAULT_TABLE, Variant, read_table
 
 # Long rows sum their gradients another way, which is another program.
 _SHORT_AND_LONG_KEYS = (4096, 131072)
-_ALIGNED_ADDRESS = 1 << 20
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$|^#pragma once$', re.MULTILINE)
 
 
-def _tensor(dtype: str, *shape: int) -> _core.TensorFacts:
-    """A contiguous one on a GPU. Nothing reads it."""
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return _ALIGNED_ADDRESS, shape, strides, dtype, "cuda", 0
-
-
 def _extras(variant: Variant, keys: int, wide: str) -> dict[str, _core.TensorFacts]:
-    scores, per_head = (1, 1, variant.queries, keys), _tensor("float32", variant.heads)
+    scores, per_head = (1, 1, variant.queries, keys), tensor("float32", variant.heads)
     mask_type = wide if variant.mask == "additive" else "bool"
     mask_shape = (keys,) if variant.mask == "keys" else scores
     extras = {
-        "mask": (variant.mask != "none", _tensor(mask_type, *mask_shape)),
-        "bias": (variant.bias, _tensor(wide, *scores)),
-        "cu_seqlens_q": (variant.cu_seqlens, _tensor("int32", 2)),
-        "cu_seqlens_k": (variant.cu_seqlens and not variant.page_size, _tensor("int32", 2)),
-        "key_lengths": (variant.key_lengths or variant.page_size, _tensor("int32", 1)),
-        "page_table": (variant.page_size, _tensor("int32", 1, keys // (variant.page_size or 1))),
+        "mask": (variant.mask != "none", tensor(mask_type, *mask_shape)),
+        "bias": (variant.bias, tensor(wide, *scores)),
+        "cu_seqlens_q": (variant.cu_seqlens, tensor("int32", 2)),
+        "cu_seqlens_k": (variant.cu_seqlens and not variant.page_size, tensor("int32", 2)),
+        "key_lengths": (variant.key_lengths or variant.page_size, tensor("int32", 1)),
+        "page_table": (variant.page_size, tensor("int32", 1, keys // (variant.page_size or 1))),
         "alibi_slopes": (variant.alibi, per_head),
         "sinks": (variant.sinks, per_head),
-        "dropout_state": (variant.dropout, _tensor("int64", 2)),
+        "dropout_state": (variant.dropout, tensor("int64", 2)),
     }
-    return {name: tensor for name, (wanted, tensor) in extras.items() if wanted}
+    return {name: x for name, (wanted, x) in extras.items() if wanted}
 
 
 def _calls(variant: Variant, keys: int) -> Iterator[_core.Call | _core.BackwardCall]:
@@ -55,8 +48,8 @@ def _calls(variant: Variant, keys: int) -> Iterator[_core.Call | _core.BackwardC
     tokens = (1, variant.kv_heads or variant.heads, variant.page_size or keys)
     value_dim = variant.value_dim or variant.dim
     shapes = {"q": (*rows, variant.dim), "k": (*tokens, variant.dim), "v": (*tokens, value_dim)}
-    q, k, v = (_tensor(variant.dtype, *shape) for shape in shapes.values())
-    out, extras = _tensor(wide, *rows, value_dim), _extras(variant, keys, wide)
+    q, k, v = (tensor(variant.dtype, *shape) for shape in shapes.values())
+    out, extras = tensor(wide, *rows, value_dim), _extras(variant, keys, wide)
     options = {
         "precision": variant.precision,
         "window": (1, None) if variant.window else None,
@@ -72,12 +65,12 @@ def _calls(variant: Variant, keys: int) -> Iterator[_core.Call | _core.BackwardC
     yield call()
     yield call(return_lse=True)
     if variant.backward:
-        tensors = {f"grad_{name}": _tensor(wide, *shape) for name, shape in shapes.items()}
-        tensors |= {"grad_out": out, "lse": _tensor("float32", *rows)}
+        tensors = {f"grad_{name}": tensor(wide, *shape) for name, shape in shapes.items()}
+        tensors |= {"grad_out": out, "lse": tensor("float32", *rows)}
         training = call(return_lse=True, with_backward=True)
         yield _core.backward_call(training, tensors, None)
         if learned := [name for name in ("bias", "sinks") if name in extras]:
-            tensors |= {f"grad_{name}": _tensor("float32", *extras[name][1]) for name in learned}
+            tensors |= {f"grad_{name}": tensor("float32", *extras[name][1]) for name in learned}
             yield _core.backward_call(training, tensors, None)
 
 

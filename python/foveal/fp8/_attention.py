@@ -15,11 +15,11 @@ from foveal._options import (
     BlockMask,
     Causal,
     Precision,
-    PreparedMask,
     Tensors,
     Values,
     sort_arguments,
 )
+from foveal._prepare import PreparedMask
 from foveal._tensors import check_tensors, outside_graphs
 from foveal.fp8._calls import FORMATS, WIDE_TYPES, as_matrix, check_dtype
 from foveal.fp8._casts import CONVERT, cast

@@ -22,11 +22,6 @@ struct TensorView {
   }
 };
 
-FOVEAL_INLINE constexpr int bytes_of(DType floating) {
-  if (floating == DType::float32) return 4;
-  return floating == DType::float16 || floating == DType::bfloat16 ? 2 : 1;
-}
-
 /// The 16-bit type that holds an input exactly.
 FOVEAL_INLINE constexpr DType wide_type(DType input) {
   return input == DType::bfloat16 ? input : DType::float16;
@@ -149,11 +144,5 @@ struct QuantizedValues {
   ChannelMap* channels;  ///< [head][tile dim]
   StagedStrides strides;
 };
-
-/// The key at a position of a 16-key run of V. A thread holds the scores of keys 2t, 2t+1, 2t+8
-/// and 2t+9, but an 8-bit product takes positions 4t to 4t+3 from it. Reordering V saves a shuffle.
-FOVEAL_INLINE constexpr int operand_key(int position) {
-  return position / 4 * 2 + position % 2 + position % 4 / 2 * 8;
-}
 
 }  // namespace foveal::cuda

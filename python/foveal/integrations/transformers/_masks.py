@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from foveal._options import PreparedMask
-from foveal._prepare import prepare_mask
+from foveal._prepare import PreparedMask, prepare_mask
 from foveal.integrations.transformers._deferred import Deferred
 
 MaskFunction: TypeAlias = Callable[..., Any]

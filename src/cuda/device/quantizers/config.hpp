@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/quantizer_passes.hpp"
+#include "cuda/device/operands.hpp"
 
 namespace foveal::cuda {
 

@@ -1,8 +1,8 @@
-#include "core/parcels.hpp"
+#include "api/parcels.hpp"
 
 #include <bit>
 
-#include "core/quantizer_call.hpp"
+#include "api/quantizer_call.hpp"
 
 namespace foveal::quantize {
 namespace {

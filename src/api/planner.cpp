@@ -1,4 +1,4 @@
-#include "core/planner.hpp"
+#include "api/planner.hpp"
 
 #include <algorithm>
 

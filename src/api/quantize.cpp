@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/quantizer_call.hpp"
+#include "api/quantizer_call.hpp"
 #include "core/workspace.hpp"
 
 namespace foveal::quantize {

@@ -1,9 +1,9 @@
 // The public entry points of the backward pass.
 #include "foveal/backward.hpp"
 
-#include "core/backward_planner.hpp"
-#include "core/plan_support.hpp"
-#include "core/planner.hpp"
+#include "api/backward_planner.hpp"
+#include "api/plan_support.hpp"
+#include "api/planner.hpp"
 #include "core/validate.hpp"
 #include "core/workspace.hpp"
 

@@ -1,5 +1,5 @@
+#include "api/fp8_dispatch.hpp"
 #include "core/fp8_checks.hpp"
-#include "core/fp8_dispatch.hpp"
 #include "core/workspace.hpp"
 
 namespace foveal::fp8 {

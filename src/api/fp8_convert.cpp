@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/fp8_dispatch.hpp"
 #include "core/fp8_checks.hpp"
-#include "core/fp8_dispatch.hpp"
 #include "core/workspace.hpp"
 
 namespace foveal::fp8 {

@@ -1,4 +1,4 @@
-#include "core/plan_support.hpp"
+#include "api/plan_support.hpp"
 
 #include "core/cache_layout.hpp"
 #include "core/environment.hpp"

@@ -1,9 +1,9 @@
 // The public entry points: validate, look up the device, choose, cache.
 #include "foveal/attention.hpp"
 
+#include "api/plan_support.hpp"
+#include "api/planner.hpp"
 #include "core/pieces.hpp"
-#include "core/plan_support.hpp"
-#include "core/planner.hpp"
 #include "core/validate.hpp"
 
 namespace foveal {

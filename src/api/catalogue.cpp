@@ -1,10 +1,10 @@
-#include "cuda/ops/catalogue.hpp"
+#include "api/catalogue.hpp"
 
 #include <algorithm>
 #include <tuple>
 
-#include "core/backward_planner.hpp"
-#include "core/planner.hpp"
+#include "api/backward_planner.hpp"
+#include "api/planner.hpp"
 #include "cuda/ops/cache.hpp"
 #include "cuda/ops/decode.hpp"
 #include "cuda/ops/forward_tiles.hpp"

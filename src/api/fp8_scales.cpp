@@ -1,7 +1,7 @@
 #include <cmath>
 
+#include "api/fp8_dispatch.hpp"
 #include "core/fp8_checks.hpp"
-#include "core/fp8_dispatch.hpp"
 
 namespace foveal::fp8 {
 

@@ -1,8 +1,8 @@
-#include "core/backward_planner.hpp"
+#include "api/backward_planner.hpp"
 
 #include <algorithm>
 
-#include "core/planner.hpp"
+#include "api/planner.hpp"
 #include "core/problem.hpp"
 #include "core/validate.hpp"
 #include "cpu/backend.hpp"

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "api/plan_support.hpp"
 #include "core/overlap.hpp"
-#include "core/plan_support.hpp"
 #include "core/staged_layout.hpp"
 #include "core/validate.hpp"
 #include "cpu/backend.hpp"
