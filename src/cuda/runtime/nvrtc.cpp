@@ -21,6 +21,9 @@ std::string builtins_file(int major, int minor) {
 }
 #endif
 
+/// 12.0 aborts the process on our templates, and before 12.4 warps have no FP8 product.
+constexpr std::pair kOldestVersion{kOldestToolkit, 4};
+
 constexpr ToolkitLibrary kLibrary{.description = "NVRTC, which compiles the GPU kernels",
                                   .variable = "FOVEAL_NVRTC",
                                   .package = "nvidia-cuda-nvrtc",
@@ -65,9 +68,10 @@ Nvrtc::Nvrtc() {
   FOVEAL_BIND(nvrtcGetSupportedArchs);
 #undef FOVEAL_BIND
   api_.nvrtcVersion(&major_, &minor_);
-  if (major_ < kOldestToolkit) {
-    fail(ErrorCode::backend, path_.string(), " is NVRTC ", version(), ", but ", kOldestToolkit,
-         ".0 or newer is needed. Install a newer CUDA toolkit or CUDA build of PyTorch.");
+  if (std::pair(major_, minor_) < kOldestVersion) {
+    fail(ErrorCode::backend, path_.string(), " is NVRTC ", version(), ", but ",
+         kOldestVersion.first, ".", kOldestVersion.second,
+         " or newer is needed. Install a newer CUDA toolkit or CUDA build of PyTorch.");
   }
   int count = 0;
   api_.nvrtcGetNumSupportedArchs(&count);

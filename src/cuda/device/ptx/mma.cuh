@@ -11,7 +11,7 @@ namespace foveal::cuda::ptx {
 
 inline constexpr int kCompilerVersion = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__;
 /// Whether E4M3 is multiplied as it is: into floats, and into float16.
-inline constexpr bool kMultipliesFp8 = kSm >= 89 && kCompilerVersion >= 1204;
+inline constexpr bool kMultipliesFp8 = kSm >= 89;
 inline constexpr bool kSumsFp8InHalves = kSm >= 89 && kCompilerVersion >= 1208;
 
 // clang-format off
