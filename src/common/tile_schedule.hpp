@@ -68,6 +68,21 @@ FOVEAL_INLINE constexpr HeadAndBlock longest_first(int place, int heads, int blo
   return {first_head + within % members, blocks_per_head - 1 - within / members};
 }
 
+/// How many workers to deal to, where blocks cost the same but for each head's short last one. If
+/// their number had a factor in common with a head's blocks, some would never get a short one.
+FOVEAL_INLINE constexpr int workers_for_alike_blocks(int heads, int queries, int units,
+                                                     int unit_queries, int max_workers) {
+  constexpr int kMostBlocks = 8;  // With more, an idle worker costs more than this gains.
+  const int head_units = ceil_div(queries, unit_queries), blocks = ceil_div(head_units, units);
+  if (head_units % units == 0 || blocks > kMostBlocks || heads < max_workers) return max_workers;
+  for (int workers = max_workers;; --workers) {
+    bool shares_factor = false;
+    for (int factor = 2; factor <= blocks; ++factor)
+      shares_factor |= blocks % factor == 0 && workers % factor == 0;
+    if (!shares_factor) return workers;
+  }
+}
+
 /// For sequences that the host knows: deals the blocks out a round at a time. The order is fixed in
 /// advance, so it needs no counter in memory and nothing to reset between calls.
 ///

@@ -168,6 +168,17 @@ TEST(TileSchedule, SpreadsAThinLastRound) {
   EXPECT_EQ(std::ranges::max(queries), 3 * 192 + 64);
 }
 
+TEST(TileSchedule, SharesOutTheShortLastBlocksOfHeads) {
+  for (const int length : {256, 512, 640, 1024, 1280}) {
+    const int workers = workers_for_alike_blocks(512, length, 3, 64, 132);
+    std::vector<int> queries(132);
+    for_each_block(TileSchedule(512, length, 3, 64, 1, workers), [&](int worker, QueryBlock block) {
+      queries[worker] += std::clamp(length - block.first_query, 0, block.queries);
+    });
+    EXPECT_LE(std::ranges::max(queries), 512 * length / 132 + 1.5 * 192) << length;
+  }
+}
+
 TEST(TileSchedule, EvensOutCausalWork) {
   const Mask mask{8192, 8192, 0};
   std::vector<double> tiles(132);

@@ -15,12 +15,15 @@
 namespace foveal::cuda {
 namespace {
 
+bool is_triangular(const AttentionProblem& problem, const ForwardConfig& config) {
+  const Mask mask = mask_of(problem);
+  return config.ragged ? problem.causal : mask.key_end(0) < mask.keys;
+}
+
 /// Where a head's blocks differ in cost, several heads run side by side, which evens out better.
 int cached_keys_of(const AttentionProblem& problem, const ForwardConfig& config,
                    const DeviceInfo& device) {
-  const Mask mask = mask_of(problem);
-  const bool triangular = config.ragged ? problem.causal : mask.key_end(0) < mask.keys;
-  if (!triangular || config.sliding || config.whole_heads) return 0;
+  if (!is_triangular(problem, config) || config.sliding || config.whole_heads) return 0;
   // The L2 cache has two halves, and each may hold a copy.
   return static_cast<int>(device.l2_bytes / 2) / (2 * (config.key_dim + config.value_dim));
 }
@@ -52,9 +55,14 @@ ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& co
     const int64_t heads = problem.query.batch() * problem.query.heads();
     const int64_t key_heads = std::max(1, params.cached_keys / std::max(1, params.keys));
     const int64_t group_heads = params.cached_keys == 0 ? 1 : key_heads * group_size;
+    const int workers =
+        is_triangular(problem, config)
+            ? device.multiprocessors
+            : workers_for_alike_blocks(static_cast<int>(heads), params.queries, config.consumers,
+                                       kWarpgroupQueries, device.multiprocessors);
     params.schedule =
         TileSchedule(static_cast<int>(heads), params.queries, config.consumers, kWarpgroupQueries,
-                     static_cast<int>(std::min(heads, group_heads)), device.multiprocessors);
+                     static_cast<int>(std::min(heads, group_heads)), workers);
   }
   return params;
 }
