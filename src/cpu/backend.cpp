@@ -112,12 +112,15 @@ class CpuKernel final : public Kernel {
       return refuse("AMX has no INT16 product, so the exact kernel is faster on bfloat16");
     // Quantising costs the same for each token, and saves the same for each pair of them. On Zen 3
     // and on Sapphire Rapids, it about breaks even at 32 pairs a token and gains at 62.
-    constexpr double kBreakEvenPairsPerToken = 40;
+    // Beside AMX's BF16 it saves far less, and nothing at head dim 64.
+    const double break_even_pairs_per_token = exact_uses_tiles ? 1000 : 40;
+    if (exact_uses_tiles && widest_dim(problem) <= 64)
+      return refuse("on AMX, the exact kernel is faster at head dims up to 64");
     const Mask mask = typical_mask(problem);
     const auto group =
         static_cast<double>(problem.query.heads()) / static_cast<double>(problem.key.heads());
     const double tokens = group * mask.queries + mask.keys;
-    if (group * visible_pairs(mask) < kBreakEvenPairsPerToken * tokens) {
+    if (group * visible_pairs(mask) < break_even_pairs_per_token * tokens) {
       return refuse("quantising costs more than it saves on ", mask.queries, " queries and ",
                     mask.keys, " keys");
     }

@@ -97,7 +97,7 @@ TEST(AmxPlanner, QuantisesOnlyWhereThatIsFaster) {
   EXPECT_EQ(chosen(DType::bfloat16, 4096, Precision::fast), "cpu_amx_fast");
   EXPECT_EQ(chosen(DType::bfloat16, 4096, Precision::balanced), "cpu_amx_exact");
   EXPECT_EQ(chosen(DType::float32, 4096, Precision::balanced), "cpu_amx_balanced");
-  EXPECT_EQ(chosen(DType::bfloat16, 64, Precision::fast), "cpu_amx_exact");
+  EXPECT_EQ(chosen(DType::bfloat16, 1024, Precision::fast), "cpu_amx_exact");
   EXPECT_EQ(chosen(DType::bfloat16, 1, Precision::fast), "cpu_avx512_decode");
 }
 
