@@ -9,6 +9,7 @@ project(foveal VERSION ${version} LANGUAGES CXX)
 option(FOVEAL_PACKAGE "Build the C library, and install it with the C++ one" ON)
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests, if GoogleTest is installed" OFF)
+option(FOVEAL_PRECOMPILE "Precompile the standard headers, which clang-tidy cannot then read" ON)
 option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -53,6 +54,10 @@ target_compile_features(foveal PUBLIC cxx_std_20)
 target_link_libraries(foveal PRIVATE $<BUILD_LOCAL_INTERFACE:foveal_internal> Threads::Threads
                                      ${CMAKE_DL_LIBS})
 add_subdirectory(src/cpu)
+if(FOVEAL_PRECOMPILE)
+  target_precompile_headers(foveal PRIVATE <algorithm> <cmath> <functional> <memory> <mutex>
+                                           <optional> <span> <sstream> <unordered_map> <vector>)
+endif()
 
 if(FOVEAL_PACKAGE)
   add_subdirectory(src/c)

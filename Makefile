@@ -57,7 +57,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 PORTABLE := -DFOVEAL_COMPILER_HAS_AVX2=OFF -DFOVEAL_COMPILER_HAS_AVX512=OFF
 
 test-sanitizers: build
-	$(call cmake_build,address,-DCMAKE_CXX_FLAGS='-O1 $(SANITIZE)',foveal_tests)
+	$(call cmake_build,address,-DCMAKE_CXX_FLAGS='$(SANITIZE)',foveal_tests)
 	$(BUILD)-address/tests/cpp/foveal_tests --gtest_brief=1
 	$(call cmake_build,thread,-DCMAKE_CXX_FLAGS=-fsanitize=thread $(PORTABLE),foveal_threads_tests)
 	$(BUILD)-thread/tests/cpp/foveal_threads_tests --gtest_brief=1
@@ -97,7 +97,8 @@ $(BUILD)/installed: $(VENV)/build.group $(BUILD_INPUTS)
 	@echo 'Building foveal. The first time, this also downloads PyTorch.'
 	$(INSTALL) --no-build-isolation --editable '.[bench,demo]' -C build-dir=$(BUILD) \
 	  -C build.targets=_core -C install.components=python \
-	  -C cmake.define.FOVEAL_TESTS=ON -C cmake.define.FOVEAL_PACKAGE=ON
+	  -C cmake.define.FOVEAL_TESTS=ON -C cmake.define.FOVEAL_PACKAGE=ON \
+	  -C cmake.define.FOVEAL_PRECOMPILE=OFF
 	@touch $@
 
 $(VENV)/%.group: pyproject.toml $(VENV)/created

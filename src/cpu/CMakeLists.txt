@@ -6,7 +6,8 @@ target_sources(foveal PRIVATE ${sources})
 if(NOT MSVC)
   # The quantisers must round as a GPU does.
   set_source_files_properties(quantizers.cpp TARGET_DIRECTORY foveal
-                              PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+                              PROPERTIES COMPILE_OPTIONS -ffp-contract=off
+                                         SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 # The library is linked by its name (libgomp.so.1), so a process that has loaded PyTorch's copy

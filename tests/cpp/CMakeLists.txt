@@ -20,9 +20,12 @@ list(REMOVE_ITEM tests ${c_tests} amx_test.cpp devices_test.cpp gpu_gemm_test.cp
      threads_test.cpp workspace_bound_test.cpp)
 add_executable(foveal_tests ${tests})
 target_link_libraries(foveal_tests PRIVATE foveal foveal_internal GTest::gtest_main)
+if(FOVEAL_PRECOMPILE)
+  target_precompile_headers(foveal_tests PRIVATE <gtest/gtest.h> <cmath> <random>)
+endif()
 # Optimising these would take far longer than running them.
-set_source_files_properties(${c_tests} gpu_gemm_test.cpp workspace_bound_test.cpp
-                            PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_options(foveal_tests PRIVATE -O0)
+set_source_files_properties(gpu_gemm_test.cpp workspace_bound_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 if(FOVEAL_PACKAGE)
   target_sources(foveal_tests PRIVATE ${c_tests})
   target_link_libraries(foveal_tests PRIVATE foveal_c foveal_problem_trial)
@@ -33,7 +36,7 @@ find_package(Python COMPONENTS Interpreter)
 find_path(NVIDIA_INCLUDE_DIR nvrtc.h
           PATHS "${Python_SITELIB}/nvidia/cu13" ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
           PATH_SUFFIXES include)
-if(NVIDIA_INCLUDE_DIR)
+if(NVIDIA_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
   target_include_directories(foveal_tests SYSTEM PRIVATE "${NVIDIA_INCLUDE_DIR}")
   if(NOT EXISTS "${NVIDIA_INCLUDE_DIR}/crt")
     target_include_directories(foveal_tests SYSTEM PRIVATE nvidia_fallbacks)
@@ -49,7 +52,7 @@ if(TARGET foveal_cpu_amx)
   foveal_add_vector_objects(stand_in_amx avx512 "${PROJECT_SOURCE_DIR}/src/cpu/amx/stages.cpp")
   target_compile_definitions(
     stand_in_amx PRIVATE FOVEAL_AMX_HEADER="${CMAKE_CURRENT_SOURCE_DIR}/stand_in_amx.hpp")
-  target_compile_options(stand_in_amx PRIVATE -O1)
+  target_compile_options(stand_in_amx PRIVATE $<$<CONFIG:Release>:-O1>)
   add_executable(foveal_amx_tests amx_test.cpp)
   target_link_libraries(foveal_amx_tests PRIVATE stand_in_amx foveal foveal_internal
                                                  GTest::gtest_main)

@@ -17,7 +17,7 @@ TEST(FuzzedCalls, EachGivesAResultOrAReason) {
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(generator());
     ran += try_problem(bytes) ? 1 : 0;
   }
-  EXPECT_GT(ran, kTrials / 20);
+  EXPECT_GT(ran, kTrials / 30);
   EXPECT_LT(ran, kTrials);
 }
 

@@ -2,6 +2,7 @@
 
 #include <elf.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <deque>
@@ -29,8 +30,10 @@ constexpr Result kNotSupported = 801;
 constexpr Result kUnknown = 999;
 
 struct Function {
+  explicit Function(Context* owner) : context(owner) {}
+
   Context* context;
-  unsigned max_shared_bytes = 48 << 10;
+  std::atomic<unsigned> max_shared_bytes = 48 << 10;
 };
 
 struct Kernel {
@@ -241,7 +244,7 @@ Result cuKernelGetFunction(FunctionHandle* function, KernelHandle handle) {
   if (const Result result = record("cuKernelGetFunction", context)) return result;
   const std::scoped_lock lock(state().mutex);
   *function = reinterpret_cast<FunctionHandle>(
-      &kernel.functions.try_emplace(context, Function{context}).first->second);
+      &kernel.functions.try_emplace(context, context).first->second);
   return kSuccess;
 }
 

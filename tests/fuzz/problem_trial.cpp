@@ -66,7 +66,7 @@ class Trial {
     describe_operands();
     describe_scores();
     describe_sequences();
-    for (int64_t faults = choose_.byte() % 4; faults > 0; --faults) add_fault();
+    while (choose_.sometimes()) add_fault();
   }
 
   bool run() {
