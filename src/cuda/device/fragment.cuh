@@ -40,11 +40,11 @@ FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condi
 FOVEAL_DEVICE bool any_in_quad(bool condition) {
   return (__ballot_sync(kAllLanes, condition) >> (lane_index() & 28) & 15) != 0;
 }
-/// Whether the condition holds in all four lanes of some quad.
-FOVEAL_DEVICE bool any_quad(bool condition) {
+/// A bit for each quad in all four of whose lanes the condition holds.
+FOVEAL_DEVICE u32 whole_quads(bool condition) {
   u32 lanes = __ballot_sync(kAllLanes, condition);
   lanes &= lanes >> 1;
-  return (lanes & lanes >> 2 & 0x11111111) != 0;
+  return lanes & lanes >> 2 & 0x11111111;
 }
 
 /// Multiplies the first `Used` elements by their row's factor.
@@ -93,9 +93,9 @@ struct Scores {
   }
 
   /// -inf for a hidden score. `Edge` says whether there can be any.
-  template <bool Edge>
+  template <bool Edge, int Lift = 0>
   static FOVEAL_DEVICE float to_float(int score) {
-    return Edge && score == kHiddenInteger ? -infinity() : float(score);
+    return Edge && score == kHiddenInteger ? -infinity() : float(score - Lift);
   }
   template <bool Edge>
   static FOVEAL_DEVICE float to_float(float score) {

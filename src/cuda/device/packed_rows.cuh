@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/fragment.cuh"
+#include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/ptx/math.cuh"
 
 namespace foveal::cuda {
@@ -46,6 +47,38 @@ class PackedRows {
       for (int i = 0; i < kStores; ++i) {
         if (inside(i)) store(token + 32 * i, Vector<u32, 2>{});
       }
+    }
+  }
+
+  FOVEAL_DEVICE void clear(const bool (&rows)[2]) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count / 2; ++i) pairs_[i] = rows[i % 2] ? 0 : pairs_[i];
+  }
+
+  /// The first `rows` of the warp's 16, in 16 bits. They pass through `room`, RowBytes of each at a
+  /// time, so that every store takes whole lines. It needs sm_90.
+  template <int Channels, int RowBytes>
+  FOVEAL_DEVICE void write_through(u8* room, u8* first_token, i64 stride_bytes, int rows) const {
+    constexpr int kLanes = RowBytes / 16, kRowsAtOnce = 32 / kLanes;
+    const u32 lane = lane_index();
+    const int own_row = lane / kLanes, own_byte = lane % kLanes * 16;
+    u8* target = first_token + own_row * stride_bytes + own_byte;
+    FOVEAL_UNROLL
+    for (int start = 0; start < 2 * Channels; start += RowBytes) {
+      FOVEAL_UNROLL
+      for (int byte = 0; byte < RowBytes && start + byte < 2 * Channels; byte += 32) {
+        ptx::store_matrices(
+            ptx::shared_address(room) + swizzled<RowBytes>(lane % 16, byte + lane / 16 * 16),
+            pairs_ + (start + byte) / 8);
+      }
+      __syncwarp();
+      FOVEAL_UNROLL
+      for (int row = 0; row < 16; row += kRowsAtOnce) {
+        const auto run = load<Vector<u32, 4>>(room + swizzled<RowBytes>(row + own_row, own_byte));
+        const bool inside = start + RowBytes <= 2 * Channels || start + own_byte < 2 * Channels;
+        if (inside && row + own_row < rows) store(target + row * stride_bytes + start, run);
+      }
+      __syncwarp();
     }
   }
 

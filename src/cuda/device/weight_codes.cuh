@@ -65,6 +65,49 @@ class DirectCoder<int> {
   float offset_;
 };
 
+/// As DirectCoder<int>, for scores that are not negative, and so are subnormal floats already. That
+/// saves an instruction for each.
+class LiftedCoder {
+ public:
+  /// Of a raw score times its scale. Beyond it a float is too coarse for the codes.
+  static constexpr float kMostScore = 0x1p17F;
+
+  LiftedCoder() = default;
+
+  /// The raw score `anchor` is positive, and lies `rise` above the reference.
+  FOVEAL_DEVICE LiftedCoder(float anchor, float inverse_anchor, float scale, float rise) {
+    const float slope = 8 * scale;
+    const float offset = fmaf(anchor, -slope, fmaf(rise, 8, kTopCode));
+    // A subnormal offset is a whole number of codes. A slight tilt makes up the rest at the anchor.
+    const float whole = (offset + kIntegerRounder) - kIntegerRounder;
+    slope_ = fmaxf(fmaf(offset - whole, inverse_anchor, slope), kLeastSlope);
+    offset_ = whole * 0x1p-149F;
+  }
+
+  FOVEAL_DEVICE explicit LiftedCoder(const RowLevels<int>& row)
+      : LiftedCoder(row.peak, ptx::reciprocal(row.peak), fminf(row.scale, kMostScale), row.rise) {}
+
+  template <bool Edge>
+  FOVEAL_DEVICE u32 pack(int a, int b, int c, int d) const {
+    return ptx::pack_saturated_bytes(code(a), code(b), code(c), code(d));
+  }
+
+  /// From 0 up, with no limit.
+  FOVEAL_DEVICE int code(int score) const {
+    return __float_as_int(ptx::fma_saturated(__int_as_float(score), slope_, offset_));
+  }
+
+  FOVEAL_DEVICE void pin() { ptx::pin(slope_), ptx::pin(offset_); }
+
+ private:
+  /// From here on only the peak has a code, which a larger product would round away.
+  static constexpr float kMostScale = 32;
+  static constexpr float kLeastSlope = 0x1p-100F;  // A hidden score must stay negative.
+
+  float slope_;
+  float offset_;
+};
+
 /// Here the integers are subnormal float16, so the conversion rounds and clamps at 0. Nothing
 /// clamps above: the reference must be within kMostReference of 0, where its rounding fits the
 /// headroom.

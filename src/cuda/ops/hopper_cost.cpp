@@ -24,12 +24,12 @@ struct Costs {
 };
 
 const Costs& costs_of(const ForwardConfig& config) {
-  static constexpr Costs kExact{{{{1.42, 2.2}, {1.72, 3}, {2.03, 3.5}}},
+  static constexpr Costs kExact{{{{1.42, 2.2}, {1.72, 3}, {2.03, 3.3}}},
                                 {{{1.72, 3}, {1.88, 4}, {2.92, 5}}}};
   static constexpr Costs kBalanced{{{{1.35, 3}, {1.52, 4}, {1.77, 4.7}}},
                                    {{{1.55, 4}, {1.65, 5.5}, {2.42, 6.5}}}};
-  static constexpr Costs kFast{{{{1.03, 3.7}, {1.18, 5.2}, {1.38, 6}}},
-                               {{{1.1, 5}, {1.2, 7}, {2.15, 12}}}};
+  static constexpr Costs kFast{{{{0.99, 3.7}, {1.18, 5.2}, {1.29, 5.2}}},
+                               {{{1.1, 5}, {1.2, 7}, {1.97, 12}}}};
   static constexpr Costs kFastUnbiased{{{{1.4, 4}, {1.65, 5.7}, {1.8, 6.5}}},
                                        {{{1.55, 5}, {1.65, 7}, {2.5, 12}}}};
   if (!config.fp8_values) return config.score_bytes() == 1 ? kBalanced : kExact;

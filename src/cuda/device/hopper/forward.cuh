@@ -124,7 +124,8 @@ class HopperForward {
           visible = step.in_band();
         }
         terms.request(step);
-        const auto products = qk.multiply(feed.key_stage());
+        const auto products = qk.multiply(
+            feed.key_stage(), [&](const auto& scales) { pv.anticipate(scales, step.count()); });
         visible = {visible[0] & shown[0], visible[1] & shown[1]};
         feed.release_keys();
         auto scores = [&] {
@@ -155,12 +156,12 @@ class HopperForward {
       const auto results = pv.finish(params, rows, qk.spent_rows());
       peaks.write(params, rows, results);
       // A cap has put the shifts back already.
-      const RowOutput<Config> output(params, rows, results,
-                                     Config.softcap ? Vector<float, 2>{} : qk.shifts());
+      RowOutput<Config> output(params, rows, results,
+                               Config.softcap ? Vector<float, 2>{} : qk.shifts());
       // The next queries travel while this output is stored.
       route.advance();
       query.fetch(params, route.rows());
-      output.write(params);
+      output.template write_through<ScoreProduct::kRowBytes>(qk.spent_rows(), params);
     }
   }
 };

@@ -1,7 +1,7 @@
 // The policy for softmax and P·V in E4M3. docs/gpu-kernels.md gives the reasoning.
 #pragma once
 
-#include "cuda/device/hopper/shelf.cuh"
+#include "cuda/device/hopper/totals.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
 #include "cuda/device/tiled/output.cuh"
 #include "cuda/device/weight_codes.cuh"
@@ -9,29 +9,26 @@
 namespace foveal::cuda {
 
 /// The tensor cores sum a stretch of tiles in their short accumulator, against the stretch's own
-/// maximum. Each stretch is then flushed into true FP32 totals on the shelf.
+/// maximum. Each stretch is then flushed into the totals.
 template <ForwardConfig Config>
 class Fp8Values {
  public:
   static constexpr int kLoadBytes = Config.value_stage_bytes();
   static constexpr int kOutputs = Config.output_dim() / 2;
 
-  /// Of a thread's two rows: the score that their weights are measured from, and their sum.
-  struct alignas(16) Mass {
-    float references[2] = {-kFloatMax, -kFloatMax};  // Finite, so that a hidden score weighs 0.
-    float sums[2] = {};
-  };
-
   struct alignas(1024) Shared {
     u8 values[Config.stages][Config.value_stage_bytes()];
-    Vector<float, 2> total_uncentred[Config.consumer_threads()];
-    Mass total_masses[Config.consumer_threads() / 4];  // Of each quad.
+    typename Totals<Config>::Shared totals;
   };
+
+  template <class Raw>
+  using Coder = Select<Config.unbiased_sums, NearestCoder,
+                       Select<Config.product_lift() != 0, LiftedCoder, DirectCoder<Raw>>>;
 
   template <class Raw>
   struct Observed {
     Scores<Raw> scores;
-    RowLevels<Raw> levels[2];
+    Coder<Raw> coders[2];
   };
 
   using Weights = CodedWeights<kTileKeys>;
@@ -43,14 +40,24 @@ class Fp8Values {
                     kLoadBytes, barrier);
   }
 
-  FOVEAL_DEVICE Fp8Values(Shared& shared, Shelf<Config> shelf) : shared_(shared), shelf_(shelf) {
-    const u32 thread = thread_index();
-    if (thread % 4 == 0) shared_.total_masses[thread / 4] = {};
-    __syncwarp();
-    shared_.total_uncentred[thread] = {};
-    if constexpr (kStartsStale) return;
-    FOVEAL_UNROLL
-    for (int group = 0; group < kOutputs / 4; ++group) totals(group, thread) = {};
+  FOVEAL_DEVICE Fp8Values(Shared& shared, Shelf<Config> shelf)
+      : shared_(shared), totals_(shared.totals, shelf) {}
+
+  /// Does all that needs no scores, while they are being computed. A warp's instructions between
+  /// its two products are what sets the pace.
+  FOVEAL_DEVICE void anticipate(const float (&scales)[2], int count) {
+    ptx::keep_order();
+    const bool must_look = watchful_ != 0 | count % kStretchTiles == 0 | is_steep(scales);
+    ceiling_ = must_look ? kNoCeiling : height_at(kHeadroom);
+    ptx::pin(ceiling_);
+    if constexpr (kLift > 0) {
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        coders_[row] = {kLift, 1.0F / kLift, scales[row], -mass_.references[row]};
+        coders_[row].pin();
+      }
+    }
+    ptx::keep_order();
   }
 
   /// Makes room for the tile's largest scores.
@@ -60,22 +67,42 @@ class Fp8Values {
     // Not fused with the subtraction, so that a reference cancels its own score however large; and
     // rounded down, so that a coder which does fuse the two cannot lose that score's weight.
     const auto top = [&](int row) {
-      return __fmul_rd(scores.template to_float<Edge>(peaks[row]), scores.scale[row]);
+      return __fmul_rd(product_of<Edge>(peaks[row]), scores.scale[row]);
     };
-    float rises[2] = {top(0) - mass_.references[0], top(1) - mass_.references[1]};
-    float origins[2] = {};  // What has been taken from the scores.
-    if (any_lane(out_of_range(rises[0]) | out_of_range(rises[1]) | has_huge_reference()) |
-        (count % kStretchTiles == 0) | (count == 1)) {
-      if (!Config.with_terms() && any_lane(fminf(rises[0], rises[1]) == -infinity())) {
-        FOVEAL_UNROLL
-        for (int row = 0; row < 2; ++row)
-          limit_scale(scores.scale[row], -scores.template to_float<Edge>(peaks[row]));
-      }
-      const bool moved = adapt({top(0), top(1)}, count);
-      ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
+    float rises[2];
+    const auto find_rises = [&] {
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) rises[row] = top(row) - mass_.references[row];
-      if (moved && (has_lone_peak(rises[0]) | has_lone_peak(rises[1])))
+    };
+    float origins[2] = {};  // What has been taken from the scores.
+    const auto levels = [&](int row) -> RowLevels<Raw> {
+      const float reference = mass_.references[row];
+      return {peaks[row], scores.scale[row], kDirectFloats ? reference - origins[row] : reference,
+              rises[row]};
+    };
+
+    bool unusual;
+    if constexpr (kLift > 0) {
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) heights_[row] = coders_[row].code(peaks[row]);
+      unusual = max(heights_[0], heights_[1]) > ceiling_;
+    } else {
+      find_rises();
+      unusual = fmaxf(fmaxf(rises[0], rises[1]), 0) > ceiling_ | may_have_sunk(rises) |
+                has_huge_reference();
+    }
+    if (any_lane(unusual)) {
+      const bool steep = kLift > 0 && any_lane(is_steep(scores.scale));
+      if constexpr (kLift > 0) find_rises();
+      if ((kLift == 0 || steep) && any_lane(may_have_sunk(rises))) {
+        FOVEAL_UNROLL
+        for (int row = 0; row < 2; ++row)
+          limit_scale(scores.scale[row], -product_of<Edge>(peaks[row]));
+      }
+      const bool may_dominate = adapt({top(0), top(1)}, count);
+      ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
+      find_rises();
+      if (may_dominate && (has_lone_peak(rises[0]) | has_lone_peak(rises[1])))
         weigh_vanishing<Edge>(scores);
       // A NaN scale gives weights of 0, which must not pass for a row that the mask hides.
       if constexpr (Config.with_seen) {
@@ -85,13 +112,21 @@ class Fp8Values {
       if constexpr (kDirectFloats) {
         if (any_lane(has_huge_reference())) measure_from_references(scores, origins);
       }
+      if constexpr (kLift > 0) {
+        if (steep) lower(scores, peaks);
+        FOVEAL_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          coders_[row] = LiftedCoder(levels(row));
+          heights_[row] = coders_[row].code(peaks[row]);
+        }
+      }
     }
-    const auto levels = [&](int row) -> RowLevels<Raw> {
-      const float reference = mass_.references[row];
-      return {peaks[row], scores.scale[row], kDirectFloats ? reference - origins[row] : reference,
-              rises[row]};
-    };
-    return {scores, {levels(0), levels(1)}};
+    if constexpr (kLift > 0) {
+      return {scores, {coders_[0], coders_[1]}};
+    } else {
+      heights_[0] = rises[0], heights_[1] = rises[1];
+      return {scores, {Coder<Raw>(levels(0)), Coder<Raw>(levels(1))}};
+    }
   }
 
   template <bool Edge, class Raw, class Midway>
@@ -99,7 +134,7 @@ class Fp8Values {
     Weights weights;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row)
-      weights.template fill<Edge>(row, Coder<Raw>(observed.levels[row]), observed.scores);
+      weights.template fill<Edge>(row, observed.coders[row], observed.scores);
     return weights;
   }
 
@@ -107,31 +142,37 @@ class Fp8Values {
   FOVEAL_DEVICE void drop(Weights& weights, ForEach for_each) {
     weights.drop(for_each, [&](int row, float sum) {
       mass_.sums[row] += sum;
-      uncentred_sum(row) += sum;
+      stretch_.uncentred(row) += sum;
     });
   }
 
   FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*count*/) {
     const auto values = ptx::Descriptor::of<kTileKeys>(shared_.values, stage);
     ptx::pin(weights.words);
-    ptx::pin(stretch_);
+    ptx::pin(stretch_.sums);
     ptx::wgmma_begin();
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 32) {
       const u32* left = weights.words + key / 8;
       if constexpr (kLeading > 0)
-        ptx::wgmma_fp8<kFormat, kFormat, kLeading>(stretch_, left, values + key);
+        ptx::wgmma_fp8<kFormat, kFormat, kLeading>(stretch_.sums, left, values + key);
       ptx::wgmma_fp8<kFormat, kFormat, kOutputs + 4 - kLeading>(
-          stretch_ + kLeading, left, values + (2 * kLeading * kTileKeys + key));
+          stretch_.sums + kLeading, left, values + (2 * kLeading * kTileKeys + key));
     }
-    ptx::wgmma_finish();
-    ptx::pin(stretch_);
+    ptx::wgmma_commit();
+    ptx::keep_order();  // This too belongs under the product.
+    watchful_ |= whole_quads(heights_[0] < height_at(-kFaint)) |
+                 whole_quads(heights_[1] < height_at(-kFaint));
+    ptx::pin(watchful_);
+    ptx::keep_order();
+    ptx::wgmma_await<0>();
+    ptx::pin(stretch_.sums);
     ptx::pin(weights.words);
     // The row sums have no signs to cancel the truncation, so they leave after every tile.
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      mass_.sums[row] += stretch_[kOutputs + 2 * row];
-      clear(stretch_[kOutputs + 2 * row]);
+      mass_.sums[row] += stretch_.tally(row);
+      stretch_.clear(stretch_.tally(row));
     }
   }
 
@@ -150,18 +191,13 @@ class Fp8Values {
     for (int i = 0; i < kFetches; ++i)
       fetched[i] = load<TwoMaps>(channels + 64 * i + thread % 32 * 2);
 
-    const Mass mass =
-        merge(mass_, [&](int group, const Vector<float, 4>& total, Vector<float, 4>&) {
-          FOVEAL_UNROLL
-          for (int i = 0; i < 4; ++i) stretch_[4 * group + i] = total[i];
-          shelf_.pace(group + 1);
-        });
+    const Mass mass = totals_.add_into(stretch_, mass_);
     FOVEAL_UNROLL
     for (int i = 0; i < kFetches; ++i) store(room + 64 * i + thread % 32 * 2, fetched[i]);
     __syncwarp();
 
     RowResults<Config> results;
-    const Vector<float, 2> uncentred = shared_.total_uncentred[thread];
+    const Vector<float, 2> uncentred = totals_.uncentred();
     float inverses[2], centred_shares[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -178,11 +214,11 @@ class Fp8Values {
     }
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
-      shelf_.pace(group);
+      Shelf<Config>::pace(group);
       const auto maps = load<TwoMaps>(room + 8 * group + thread % 4 * 2);
       FOVEAL_UNROLL
       for (int i = 4 * group; i < 4 * group + 4; ++i) {
-        results.outputs[i] = fmaf(stretch_[i] * inverses[row_of(i)], maps[i % 2].scale,
+        results.outputs[i] = fmaf(stretch_.sums[i] * inverses[row_of(i)], maps[i % 2].scale,
                                   centred_shares[row_of(i)] * maps[i % 2].offset);
       }
     }
@@ -191,16 +227,11 @@ class Fp8Values {
   }
 
  private:
-  template <class Raw>
-  using Coder = Select<Config.unbiased_sums, NearestCoder, DirectCoder<Raw>>;
   static constexpr bool kDirectFloats = !Config.unbiased_sums && !Config.int8_scores;
 
+  static constexpr int kLift = Config.product_lift();
   static constexpr DType kFormat = DType::float8_e4m3fn;
   static constexpr int kLeading = leading_channels(Config.output_dim()) / 2;
-
-  /// Whether the totals are not cleared, but ignored while they have no mass. That gains rows of
-  /// 512 keys 4% on an H100, where there is a register for it.
-  static constexpr bool kStartsStale = Config.shelf_on_chip && !Config.unbiased_sums;
 
   /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.
   static constexpr int kStretchTiles = 16;
@@ -210,15 +241,49 @@ class Fp8Values {
   /// The same right after the first tile, where sinks usually lie. Anywhere else it would cost
   /// time.
   static constexpr float kFaintAfterFirst = 4;
+  /// After a key that rises so far, one faint tile is enough. Otherwise it takes two in a row.
+  static constexpr float kJump = 6;
 
   static FOVEAL_DEVICE HeadPlace place_of(const ForwardParams& params, const Job<Config>& job) {
     return head_place<Config.staged_values>(params, params.quantized_values.strides, job);
   }
 
-  /// Whether the rise is outside [-kFaint, kHeadroom].
-  static FOVEAL_DEVICE bool out_of_range(float rise) {
-    constexpr float kHalfWidth = (kHeadroom + kFaint) / 2;
-    return fabsf(rise + (kFaint - kHalfWidth)) > kHalfWidth;
+  /// How far a thread's peak lies above the reference: as a rise, or as its code.
+  using Height = Select<kLift != 0, int, float>;
+  static FOVEAL_DEVICE constexpr Height height_at(float rise) {
+    return kLift > 0 ? kTopCode + 8 * rise : rise;
+  }
+
+  static constexpr Height kNoCeiling = -1;
+
+  /// Whether lifted scores would be too large for their coder.
+  static FOVEAL_DEVICE bool is_steep(const float (&scales)[2]) {
+    return kLift > 0 && fmaxf(scales[0], scales[1]) * (2 * kLift) > LiftedCoder::kMostScore;
+  }
+
+  /// Whether a peak is hidden, or has overflowed downwards.
+  static FOVEAL_DEVICE bool may_have_sunk(const float (&rises)[2]) {
+    return !Config.with_terms() && fminf(rises[0], rises[1]) == -infinity();
+  }
+
+  /// -inf for a hidden score.
+  template <bool Edge, class Raw>
+  static FOVEAL_DEVICE float product_of(Raw score) {
+    if constexpr (kLift > 0) return Scores<Raw>::template to_float<Edge, kLift>(score);
+    return Scores<Raw>::template to_float<Edge>(score);
+  }
+
+  /// Takes most of the lift off again. What becomes negative would have had no weight.
+  static FOVEAL_DEVICE void lower(Scores<int>& scores, int (&peaks)[2]) {
+    int drops[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const int lowered = max(1, int(0x1p10F * ptx::reciprocal(scores.scale[row])));
+      drops[row] = peaks[row] - min(peaks[row], lowered);
+      peaks[row] -= drops[row];
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) scores.raw[i] -= drops[row_of(i)];
   }
 
   FOVEAL_DEVICE bool has_huge_reference() const {
@@ -244,15 +309,19 @@ class Fp8Values {
       scale = 0.999F * kFloatMax * ptx::reciprocal(depth);
   }
 
-  /// Flushes and moves the references, as far as this tile needs, and says whether it did.
-  /// The whole warp comes here.
+  /// Flushes and moves the references, as far as this tile needs. Says whether a key of it may
+  /// stand far above the others. The whole warp comes here.
   FOVEAL_DEVICE bool adapt(const float (&thread_tops)[2], int count) {
     const float rises[2] = {thread_tops[0] - mass_.references[0],
                             thread_tops[1] - mass_.references[1]};
-    const float faint = count == 1 ? kFaintAfterFirst : kFaint;
-    const bool flush = (count > 0 & count % kStretchTiles == 0) | any_quad(rises[0] < -faint) |
-                       any_quad(rises[1] < -faint);
-    if (!(flush | any_lane(fmaxf(rises[0], rises[1]) > kHeadroom))) return false;
+    bool flush = count > 0 & count % kStretchTiles == 0;
+    if (watchful_ != 0) {
+      const float faint = count == 1 ? kFaintAfterFirst : kFaint;
+      flush |= (whole_quads(rises[0] < -faint) | whole_quads(rises[1] < -faint)) != 0;
+    }
+    const float highest = fmaxf(rises[0], rises[1]);
+    watchful_ = __ballot_sync(kAllLanes, highest > kJump);
+    if (!(flush | any_lane(highest > kHeadroom))) return false;
 
     const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
     if (flush) {
@@ -262,11 +331,7 @@ class Fp8Values {
         mass_.references[row] = fmaxf(tops[row], -kFloatMax);
         mass_.sums[row] = 0;
       }
-      merge(flushed, [&](int group, const Vector<float, 4>& total, Vector<float, 4>& slot) {
-        slot = total;
-        FOVEAL_UNROLL
-        for (int i = 4 * group; i < 4 * group + 4; ++i) clear(stretch_[i]);
-      });
+      totals_.add(stretch_, flushed);
     } else {
       float factors[2];
       FOVEAL_UNROLL
@@ -275,11 +340,11 @@ class Fp8Values {
         mass_.references[row] = fmaxf(tops[row], mass_.references[row]);
         mass_.sums[row] *= factors[row];
       }
-      scale_rows<kOutputs>(stretch_, factors);
-      uncentred_sum(0) *= factors[0];
-      uncentred_sum(1) *= factors[1];
+      scale_rows<kOutputs>(stretch_.sums, factors);
+      stretch_.uncentred(0) *= factors[0];
+      stretch_.uncentred(1) *= factors[1];
     }
-    return true;
+    return flush | watchful_ != 0;
   }
 
   /// Whether, in some row of the warp, three lanes have no key near the reference.
@@ -298,8 +363,8 @@ class Fp8Values {
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
       const int row = row_of(i);
-      const float rise = fmaf(scores.template to_float<Edge>(scores.raw[i]), scores.scale[row],
-                              -mass_.references[row]);
+      const float rise =
+          fmaf(product_of<Edge>(scores.raw[i]), scores.scale[row], -mass_.references[row]);
       if (!(rise < kVanishing)) continue;
       lost[row] += ptx::exp2(rise);
       // NearestCoder reaches lower, and the keys before the dominant one would count twice.
@@ -309,61 +374,16 @@ class Fp8Values {
     for (int row = 0; row < 2; ++row) mass_.sums[row] += quad_sum(lost[row]) * kTopWeight;
   }
 
-  FOVEAL_DEVICE Vector<float, 4>& totals(int group, u32 thread) const {
-    return shelf_.template at<Vector<float, 4>>(group, thread);
-  }
-
-  /// Of the weights of the keys that are not centred.
-  FOVEAL_DEVICE float& uncentred_sum(int row) { return stretch_[kOutputs + 2 * row + 1]; }
-
-  /// Assigning 0 would make ptxas serialise the products.
-  static FOVEAL_DEVICE void clear(float& accumulator) { accumulator *= 0; }
-
-  /// Adds the stretch to the totals, and hands them to `keep` four at a time.
-  template <class Keep>
-  FOVEAL_DEVICE Mass merge(const Mass& stretch, Keep keep) {
-    const u32 thread = thread_index();
-    Mass mass = shared_.total_masses[thread / 4];
-    const bool has_totals = !kStartsStale || mass.sums[0] != 0 || mass.sums[1] != 0;
-    float total_factors[2], stretch_factors[2];
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float reference = fmaxf(mass.references[row], stretch.references[row]);
-      total_factors[row] = ptx::exp2(mass.references[row] - reference);
-      stretch_factors[row] = ptx::exp2(stretch.references[row] - reference);
-      mass.references[row] = reference;
-      mass.sums[row] =
-          mass.sums[row] * total_factors[row] + stretch.sums[row] * stretch_factors[row];
-    }
-    __syncwarp();  // The quad has read what its first lane now replaces.
-    if (thread % 4 == 0) shared_.total_masses[thread / 4] = mass;
-    __syncwarp();
-    Vector<float, 2> uncentred = shared_.total_uncentred[thread];
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      uncentred[row] =
-          uncentred[row] * total_factors[row] + uncentred_sum(row) * stretch_factors[row];
-      clear(uncentred_sum(row));
-    }
-    shared_.total_uncentred[thread] = uncentred;
-    FOVEAL_UNROLL
-    for (int group = 0; group < kOutputs / 4; ++group) {
-      Vector<float, 4> total{};
-      if (has_totals) total = totals(group, thread);
-      FOVEAL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        total[i] = total[i] * total_factors[row_of(i)] +
-                   stretch_[4 * group + i] * stretch_factors[row_of(i)];
-      }
-      keep(group, total, totals(group, thread));
-    }
-    return mass;
-  }
-
   Shared& shared_;
-  Shelf<Config> shelf_;
-  float stretch_[kOutputs + 4] = {};  // The last four come from the tally channels.
+  Totals<Config> totals_;
+  Stretch<kOutputs> stretch_;
   Mass mass_;
+  u32 watchful_ = 0;  // Not 0 if the warp has just met a jump or a faint tile.
+
+  // Of the current tile.
+  Height heights_[2];
+  LiftedCoder coders_[2];
+  Height ceiling_;  // Above it, observe() looks closer.
 };
 
 }  // namespace foveal::cuda

@@ -19,6 +19,7 @@ FOVEAL_DEVICE void* rows_of_warp(u8* queries) {
 template <ForwardConfig Config>
 class FloatScores {
  public:
+  static constexpr int kRowBytes = kPanelRowBytes;
   static constexpr int kLoadBytes = kTileKeys * Config.key_row_bytes();
 
   struct alignas(1024) Shared {
@@ -40,7 +41,9 @@ class FloatScores {
     stage_signed_queries(shared.queries[consumer], query, scale.sign);
   }
 
-  FOVEAL_DEVICE Scores<float> multiply(int stage) const {
+  /// Calls meanwhile(scales) while the tensor cores work.
+  template <class Meanwhile>
+  FOVEAL_DEVICE Scores<float> multiply(int stage, Meanwhile meanwhile) const {
     const auto queries =
         ptx::Descriptor::of<kPanelRowBytes>(shared_.queries, unhoisted(consumer_, stage));
     const auto keys = ptx::Descriptor::of<kPanelRowBytes>(shared_.keys, stage);
@@ -57,15 +60,17 @@ class FloatScores {
         ptx::wgmma<Config.element()>(scores.raw, left, right, byte > 0);
       }
     }
-    ptx::wgmma_finish();
-    ptx::pin(scores.raw);
+    ptx::wgmma_commit();
     scores.scale[0] = scores.scale[1] = scale_log2_;
+    meanwhile(scores.scale);
+    ptx::wgmma_await<0>();
+    ptx::pin(scores.raw);
     return scores;
   }
 
   FOVEAL_DEVICE Vector<float, 2> shifts() const { return {}; }
   FOVEAL_DEVICE void* spent_rows() const {
-    return rows_of_warp<kPanelRowBytes>(shared_.queries[consumer_]);
+    return rows_of_warp<kRowBytes>(shared_.queries[consumer_]);
   }
 
  private:
@@ -82,6 +87,7 @@ template <ForwardConfig Config>
 class Int8Scores {
  public:
   static constexpr int kCodeBytes = kTileKeys * Config.tile_dim();
+  static constexpr int kRowBytes = smaller(Config.tile_dim(), kPanelRowBytes);
   static constexpr int kScaleBytes = kKeyScalesPerTile * sizeof(float);
   static constexpr int kLoadBytes = kCodeBytes + kScaleBytes;
 
@@ -90,6 +96,7 @@ class Int8Scores {
     u8 keys[Config.stages][kCodeBytes];
     float key_scales[Config.stages][kKeyScalesPerTile];
     RowFactors<Config> factors;
+    alignas(16) u32 largest_bytes[Config.consumers][32];  // Whose product is the lift.
   };
 
   static FOVEAL_DEVICE void load_keys(Shared& shared, int stage, const ForwardParams& params,
@@ -107,25 +114,34 @@ class Int8Scores {
       : shared_(shared), consumer_(consumer) {
     Int8Queries<Config>::stage(shared.queries[consumer], shared.factors, consumer, params, rows,
                                query);
+    if (kLifts && thread_index() % kWarpgroupThreads < 32)
+      shared.largest_bytes[consumer][lane_index()] = ~0U;
   }
 
-  FOVEAL_DEVICE Scores<int> multiply(int stage) const {
+  template <class Meanwhile>
+  FOVEAL_DEVICE Scores<int> multiply(int stage, Meanwhile meanwhile) const {
     const auto queries =
         ptx::Descriptor::of<kRowBytes>(shared_.queries, unhoisted(consumer_, stage));
     const auto keys = ptx::Descriptor::of<kRowBytes>(shared_.keys, stage);
     Scores<int> scores;
     ptx::wgmma_begin();
+    if constexpr (kLifts) {
+      const auto bytes = ptx::Descriptor::repeating(shared_.largest_bytes[consumer_]);
+      ptx::wgmma_uint8(scores.raw, bytes, bytes, false);
+    }
     FOVEAL_UNROLL
     for (int byte = 0; byte < Config.key_dim; byte += 32) {
       ptx::wgmma_int8(scores.raw, queries + paneled<kWarpgroupQueries, Config.tile_dim()>(0, byte),
-                      keys + paneled<kTileKeys, Config.tile_dim()>(0, byte), byte > 0);
+                      keys + paneled<kTileKeys, Config.tile_dim()>(0, byte), kLifts || byte > 0);
     }
+    ptx::wgmma_commit();
     const float key_scale = shared_.key_scales[stage][lane_index() % 4];
     const Vector<float, 2> query_scales = shared_.factors.scales(consumer_);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row)
       scores.scale[row] = product_scale(query_scales[row], key_scale);
-    ptx::wgmma_finish();
+    meanwhile(scores.scale);
+    ptx::wgmma_await<0>();
     ptx::pin(scores.raw);
     return scores;
   }
@@ -137,7 +153,7 @@ class Int8Scores {
   }
 
  private:
-  static constexpr int kRowBytes = smaller(Config.tile_dim(), kPanelRowBytes);
+  static constexpr bool kLifts = Config.product_lift() > 0;
 
   Shared& shared_;
   int consumer_;

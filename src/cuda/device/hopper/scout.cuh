@@ -14,7 +14,7 @@ struct Notice {
   u32 tasks;  ///< A byte for each consumer.
   int tile;
   int alike;  ///< How many notices in a row, from this one, have the same tasks.
-  u32 round;  ///< Of the job.
+  u32 round;  ///< The job's place on the board.
 };
 
 /// Lives in shared memory.
@@ -41,8 +41,8 @@ class Scout {
   FOVEAL_DEVICE void run() {
     if constexpr (Config.ragged) ptx::await_earlier_launches();
     int position = position_for(blockIdx.x);
-    for (;; ++round_) {
-      JobRecord& record = board_.jobs[round_ % board_.kJobs];
+    for (;; round_ = (round_ + 1) % board_.kJobs) {
+      JobRecord& record = board_.jobs[round_];
       const bool found = describe_job<Config>(params_, record, position);
       if (lane_index() == 0) {
         rings_.keys.claim(keys_);

@@ -58,12 +58,14 @@ class ScoutedRoute {
   /// The round comes from the notices, so that it takes no register meanwhile.
   template <class Attend>
   FOVEAL_DEVICE void walk(Attend attend) {
-    int attended = 0;
+    // One register counts the attended tiles, and above them those that are left of a run.
+    constexpr u32 kLeft = 1 << 24;
+    u32 counts = 0;
     feed_.await_keys();
     u32 task = own_task();
     const auto visit = [&](auto edge, bool cut) {
       attend(Step<edge.kValue>{params_, notice(), Rows<Config>::of(job(notice().round), consumer_),
-                               notice().tile, attended++, task, cut});
+                               notice().tile, int(counts++ % kLeft), task, cut});
       feed_.await_keys();
     };
 #pragma unroll 1
@@ -78,11 +80,12 @@ class ScoutedRoute {
         visit(Flag<true>{}, true);
       } else {
         // To wait for each notice before Q·K would cost `fast` 8%.
-        const int end = attended + uniform(notice().alike);
+        counts += uniform(notice().alike) * kLeft;
 #pragma unroll 1
         do {
           visit(Flag<false>{}, false);
-        } while (attended < end);
+          counts -= kLeft;
+        } while (counts >= kLeft);
       }
     }
     round_ = notice().round - 1;

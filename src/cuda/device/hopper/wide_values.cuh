@@ -26,6 +26,8 @@ class WideValues {
 
   FOVEAL_DEVICE WideValues(Shared& shared, Shelf<Config> shelf) : shared_(shared), shelf_(shelf) {}
 
+  FOVEAL_DEVICE void anticipate(const float (&)[2], int /*count*/) {}
+
   template <bool Edge, class Raw>
   FOVEAL_DEVICE Scores<float> observe(const Scores<Raw>& given, int /*count*/) {
     return softmax_.observe(given, [&](const float (&factors)[2]) {

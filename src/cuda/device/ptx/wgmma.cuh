@@ -26,6 +26,11 @@ struct Descriptor {
     return {kSwizzle << 62 | kEightRows >> 4 << 32 | (first + index * (TileBytes >> 4))};
   }
 
+  /// An operand of any size that repeats 128 bytes.
+  static FOVEAL_DEVICE Descriptor repeating(const void* bytes) {
+    return {(shared_address(bytes) & 0x3FFFF) >> 4};
+  }
+
   /// The address field cannot carry, so the high word stays a constant.
   FOVEAL_DEVICE Descriptor operator+(int bytes) const {
     return {(bits & 0xFFFFFFFF00000000) | (u32(bits) + (bytes >> 4))};
@@ -135,7 +140,14 @@ FOVEAL_DEVICE void wgmma_int8(int (&d)[Count], Descriptor a, Descriptor b, bool 
   FOVEAL_FROM_SHARED(64, "m64n128k32.s32.s8.s8", "+r", "");
 }
 
-/// The same with `a` in four registers: bytes 4 * (lane % 4) on of each row, then 16 further on.
+template <int Count>
+FOVEAL_DEVICE void wgmma_uint8(int (&d)[Count], Descriptor a, Descriptor b, bool add) {
+  static_assert(Count == 64);
+  FOVEAL_FROM_SHARED(64, "m64n128k32.s32.u8.u8", "+r", "");
+}
+
+/// As wgmma_int8() with `a` in four registers: bytes 4 * (lane % 4) on of each row, then 16 further
+/// on.
 template <int Count>
 FOVEAL_DEVICE void wgmma_int8(int (&d)[Count], const u32* a, Descriptor b, bool add) {
   static_assert(Count == 16 || Count == 32 || Count == 64);

@@ -92,6 +92,11 @@ struct ForwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr bool lifted_scores() const {
     return !on_hopper() && int8_scores && !with_terms() && !fp8_values;
   }
+  /// What Hopper's tensor cores add to each integer product, so that none is negative.
+  [[nodiscard]] FOVEAL_INLINE constexpr int product_lift() const {
+    const bool direct = on_hopper() && int8_scores && fp8_values && !unbiased_sums;
+    return direct && key_dim <= 128 ? 32 * 255 * 255 : 0;
+  }
   [[nodiscard]] FOVEAL_INLINE constexpr bool scaled_inputs() const { return bytes_of(input) == 1; }
   /// Whether FP8 inputs are copied to float16 beforehand, for a product in 16 bits.
   [[nodiscard]] FOVEAL_INLINE constexpr bool widens() const {

@@ -50,12 +50,37 @@ class RowOutput {
       const bool exists = query < rows_.end_query();
       packed_.template write<Config.value_dim>(row, head + query * params.output.token_stride_bytes,
                                                exists, blind_[row]);
-      if (params.lse && exists && lane_index() % 4 == 0)
-        params.lse[i64(rows_.head()) * params.queries + query] = lses_[row];
+    }
+    write_lses(params);
+  }
+
+  /// The same in a quarter of the instructions. `room` is shared memory for 16 rows, the warp's
+  /// own.
+  template <int RowBytes>
+  FOVEAL_DEVICE void write_through(void* room, const ForwardParams& params) {
+    if constexpr (Config.output == DType::float32) {
+      write(params);
+    } else {
+      if (any_lane(blind_[0] | blind_[1])) packed_.clear(blind_);
+      const int first = rows_.first_query + thread_index() % kWarpgroupThreads / 32 * 16;
+      const i64 stride_bytes = params.output.token_stride_bytes;
+      packed_.template write_through<Config.value_dim, RowBytes>(
+          static_cast<u8*>(room), params.output.head_start(rows_.head()) + first * stride_bytes,
+          stride_bytes, rows_.end_query() - first);
+      write_lses(params);
     }
   }
 
  private:
+  FOVEAL_DEVICE void write_lses(const ForwardParams& params) const {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const int query = rows_.query(row);
+      if (params.lse && query < rows_.end_query() && lane_index() % 4 == 0)
+        params.lse[i64(rows_.head()) * params.queries + query] = lses_[row];
+    }
+  }
+
   /// Returns the share of the weight that is left to the keys.
   static FOVEAL_DEVICE float add_sink(float& lse, float sink) {
     if (sink == -infinity()) return 1;
