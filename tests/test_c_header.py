@@ -8,7 +8,7 @@ TESTS = Path(__file__).parent
 
 def declarations():
     """A line for each constant, function and typedef, and for each field with its place."""
-    text = (TESTS.parent / "include/foveal/foveal.h").read_text()
+    text = (TESTS.parent / "include/foveal/foveal.h").read_text("utf-8")
     text = " ".join(re.sub(r"//.*|^#.*", "", text, flags=re.MULTILINE).split())
     lines = re.findall(r"FOVEAL_\w+ = \d+|typedef [\w ]+;", text)
     lines += [x.replace("( ", "(") for x in re.findall(r"FOVEAL_API ([^;]+)", text)]
@@ -22,5 +22,5 @@ def declarations():
 
 
 def test_all_that_the_first_release_declared_is_unchanged():
-    released = (TESTS / "data/c_header_0.1.txt").read_text().splitlines()
+    released = (TESTS / "data/c_header_0.1.txt").read_text("utf-8").splitlines()
     assert set(released) - set(declarations()) == set()

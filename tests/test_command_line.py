@@ -109,7 +109,8 @@ def test_info_says_why_there_is_no_nvrtc(tmp_path):
 
 
 def test_bench_measures_each_forced_kernel_beside_sdpa(command, device):
-    report = command(*QUICK_BENCH, "--device", device, "--force-8bit", "--json")
+    ungrouped = ("--shapes", "2,4,256,64,causal")  # PyTorch 2.8 has no fused GQA on a CPU.
+    report = command(*QUICK_BENCH, *ungrouped, "--device", device, "--force-8bit", "--json")
     results = results_by("contender", report)
     assert all(results[name]["kernel"].endswith(name) for name in PRECISIONS)
     exact, balanced, fast = (results[name]["error_percent"] for name in PRECISIONS)

@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("doc
 
 
 def blocks(page, kind="python"):
-    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def tiny_wan():
@@ -161,17 +161,17 @@ def test_the_support_table_is_the_one_that_the_kernel_table_gives(command):
     """A build for another processor has fewer rows."""
     shown = command("support").splitlines()
     assert len(shown) > 12
-    assert set(shown) <= set((ROOT / "docs/support.md").read_text().splitlines())
+    assert set(shown) <= set((ROOT / "docs/support.md").read_text("utf-8").splitlines())
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", x).lower().replace(" ", "-") for x in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()

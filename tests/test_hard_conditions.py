@@ -135,7 +135,8 @@ def test_ten_times_the_length_takes_ten_times_the_workspace(kernel, backward):
         call = _direct._backward_call_of(tensors, values, dict.fromkeys("qkv", x))
         return call.plan().workspace_bytes
 
-    assert workspace_bytes(327_680) <= 10.1 * workspace_bytes(32_768)
+    # Both are beyond 32,768 keys, up to which an 8-bit backward pass sums dQ in half the bytes.
+    assert workspace_bytes(409_600) <= 10.1 * workspace_bytes(40_960)
 
 
 @pytest.mark.skipif(shutil.which("readelf") is None, reason="needs readelf")

@@ -64,7 +64,7 @@ def test_nvcc_compiles_an_emitted_source_by_itself(command, table, tmp_path):
     command("precompile", "--arch=sm_86", "--variants", table(ONE_PROGRAM), "--emit-source", folder)
     [file] = folder.iterdir()
     assert re.fullmatch(r"mma_forward_sm_86_\w+\.cu", file.name)
-    options = file.read_text().splitlines()[0].partition("nvcc")[2].split()
+    options = file.read_text("utf-8").splitlines()[0].partition("nvcc")[2].split()
     subprocess.run([NVCC, *options, "-Werror=all-warnings", file.name], cwd=folder, check=True)
     assert b"foveal_forward" in file.with_suffix(".cubin").read_bytes()
 
@@ -164,6 +164,6 @@ def test_an_unknown_architecture_is_explained(command):
 
 
 def test_the_manual_explains_every_column(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "command-line.md").read_text()
+    manual = (pytestconfig.rootpath / "docs" / "command-line.md").read_text("utf-8")
     section = manual.partition("## foveal precompile")[2]
     assert [x.name for x in dataclasses.fields(Variant) if f"`{x.name}`" not in section] == []

@@ -25,7 +25,7 @@ def test_each_folder_includes_only_those_below_it():
         name = path.relative_to(ROOT / "src").as_posix()
         [own] = [folder for folder in BELOW if name.startswith(f"{folder}/")]
         allowed = tuple(f"{folder}/" for folder in ("foveal", own, *BELOW[own]))
-        for header in re.findall(r'^#include "(.*)"', path.read_text(), re.MULTILINE):
+        for header in re.findall(r'^#include "(.*)"', path.read_text("utf-8"), re.MULTILINE):
             assert header.startswith(allowed), f"{name} includes {header}"
 
 
@@ -44,7 +44,7 @@ def test_no_python_modules_import_each_other():
     trees = {
         ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(
             ".__init__"
-        ): ast.parse(path.read_text())
+        ): ast.parse(path.read_text("utf-8"))
         for path in (ROOT / "python/foveal").rglob("*.py*")
         if path.suffix in (".py", ".pyi")
     }

@@ -49,7 +49,7 @@ _PAIRS = {
 
 _LIBRARY = torch.library.Library("foveal", "DEF")
 # The output's layout follows q's, so a compiler may not choose another for q.
-_KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+_KEEP_STRIDES = torch.Tag.needs_exact_strides
 _PARAMETER_NAMES: dict[str, list[str]] = {}
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 

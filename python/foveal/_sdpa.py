@@ -154,8 +154,11 @@ def _outer_shape(tensors: dict[str, Tensor], enable_gqa: bool) -> list[int]:
                 raise _misfit(tensors, "the leading axes do not broadcast", way_out)
     if "attn_mask" in tensors:
         sizes = tuple(tensors["attn_mask"].shape)[:-2]
-        pairs = zip(reversed(sizes), reversed(outer), strict=False)
-        if len(sizes) > len(outer) or any(size != 1 and size != full for size, full in pairs):
+        if len(sizes) > len(outer) or [
+            axis
+            for axis in range(-len(sizes), 0)
+            if sizes[axis] != 1 and sizes[axis] != outer[axis]
+        ]:
             raise _misfit(
                 tensors, "attn_mask does not broadcast", "Give each axis the result's size, or 1."
             )

@@ -68,9 +68,8 @@ def _is_under_functorch() -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """Whether there are hooks on saved tensors, or PyTorch is too old to tell."""
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return hooks is None or hooks(True) is not None
+    """Whether there are hooks on saved tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def no_gradient(operation: str, name: str, kind: str = "it") -> UnsupportedError:

@@ -22,8 +22,7 @@ from foveal.compat.xformers.ops.fmha._scaled import ScaledTensor, scale_each_hea
 MASK_TYPES: tuple[type[AttentionBias], ...] = tuple(
     getattr(attn_bias, name) for name in attn_bias.__all__ if "Mask" in name
 )
-_MASK_TYPES = frozenset(MASK_TYPES)
-_WITHOUT_TENSOR = frozenset([type(None), *(x for x in MASK_TYPES if not x.HOLDS_DENSE_TENSOR)])
+_WITHOUT_TENSOR = (type(None), *(x for x in MASK_TYPES if not x.HOLDS_DENSE_TENSOR))
 
 
 def call_of(inp: Inputs, int4_groups: int, every_head: bool = False) -> tuple[Tensors, Values]:
@@ -70,7 +69,7 @@ def _unmasked_call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[
 
 
 def _add_mask(bias: Any, tensors: Tensors, values: Values) -> None:
-    if type(bias) in _MASK_TYPES:
+    if type(bias) in MASK_TYPES:
         bias._add_tensors(tensors)
         values |= bias._band().values
     elif bias is not None and not isinstance(bias, Tensor):
