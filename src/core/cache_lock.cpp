@@ -10,8 +10,10 @@ namespace {
 constinit std::mutex lock;
 
 #ifndef _WIN32
-[[maybe_unused]] const int kForkWatch =
-    pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
+void before_fork() noexcept { lock.lock(); }
+void after_fork() noexcept { lock.unlock(); }
+
+[[maybe_unused]] const int kForkWatch = pthread_atfork(before_fork, after_fork, after_fork);
 #endif
 
 }  // namespace

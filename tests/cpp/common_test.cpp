@@ -175,7 +175,7 @@ TEST(TileSchedule, SharesOutTheShortLastBlocksOfHeads) {
     for_each_block(TileSchedule(512, length, 3, 64, 1, workers), [&](int worker, QueryBlock block) {
       queries[worker] += std::clamp(length - block.first_query, 0, block.queries);
     });
-    EXPECT_LE(std::ranges::max(queries), 512 * length / 132 + 1.5 * 192) << length;
+    EXPECT_LE(std::ranges::max(queries), 512 * length / 132 + 3 * 192 / 2) << length;
   }
 }
 

@@ -46,7 +46,7 @@ class Ring {
 
   /// Producer: waits until the stage is free.
   FOVEAL_DEVICE void claim(RingCursor<Stages> cursor) {
-    ptx::barrier_wait(ptx::shared_address(released_ + cursor.stage()), cursor.lap_parity() ^ 1);
+    ptx::barrier_wait(released(cursor), cursor.lap_parity() ^ 1);
   }
 
   /// The barrier on which the producer arrives, once, to hand the stage over.
@@ -62,11 +62,16 @@ class Ring {
   /// ahead would arrive in place of one that is still reading.
   FOVEAL_DEVICE void release(RingCursor<Stages> cursor) {
     if constexpr (ByWarps) __syncwarp();
-    if (!ByWarps || lane_index() == 0)
-      ptx::barrier_arrive(ptx::shared_address(released_ + cursor.stage()));
+    if (!ByWarps || lane_index() == 0) ptx::barrier_arrive(released(cursor));
   }
 
  private:
+  /// Counted from the end. The assembler would otherwise keep filled()'s offset for it, through a
+  /// whole tile, in a register that the consumers lack.
+  FOVEAL_DEVICE u32 released(RingCursor<Stages> cursor) {
+    return ptx::shared_address(released_ + (Stages - 1 - cursor.stage()));
+  }
+
   u64 filled_[Stages];
   u64 released_[Stages];
 };
