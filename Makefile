@@ -11,6 +11,9 @@ BIN := $(abspath $(VENV))/bin
 BUILD := $(abspath $(VENV))/build
 # Python compiles the modules that are imported, once. pip would take minutes to compile them all.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+BUILD_OPTIONS := --no-build-isolation -C build-dir=$(BUILD) -C build.targets=_core \
+  -C install.components=python -C cmake.define.FOVEAL_TESTS=ON -C cmake.define.FOVEAL_PACKAGE=ON \
+  -C cmake.define.FOVEAL_PRECOMPILE=OFF
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
@@ -19,8 +22,8 @@ CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp' -o -
 # A folder's time changes when a file in it is added or removed.
 BUILD_INPUTS := CMakeLists.txt python/foveal/__init__.py $(shell find cmake $(CPP_FOLDERS))
 
-.PHONY: help build demo bench test test-cpp test-python test-sanitizers test-aarch64 fuzz \
-        lint format clean
+.PHONY: help build demo bench test test-cpp test-python test-wheel test-sanitizers test-aarch64 \
+        fuzz lint format clean
 
 help:
 	@echo 'make demo    run a pretrained model on every precision'
@@ -37,7 +40,7 @@ build: $(BUILD)/installed
 demo bench: build
 	$(BIN)/foveal $@ $(ARGS)
 
-test: test-cpp test-python
+test: test-cpp test-python test-wheel
 
 test-cpp: build
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
@@ -45,6 +48,13 @@ test-cpp: build
 
 test-python: build $(VENV)/test.group
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 $(ARGS)
+
+# With no programs on the path, and with -S, which hides the editable install.
+test-wheel: build
+	rm -rf $(BUILD)-wheel
+	$(INSTALL) --no-deps --target $(BUILD)-wheel . $(BUILD_OPTIONS)
+	PATH= PYTHONPATH=$(BUILD)-wheel:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
+	  $(BIN)/python -S tests/installed_wheel.py $(BUILD)-wheel
 
 # $(call cmake_build,folder,options,targets) builds the C++ side alone.
 define cmake_build
@@ -79,11 +89,12 @@ fuzz: $(VENV)/build.group
 lint: build $(VENV)/lint.group
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
-	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	@for file in $(filter %.c %.cpp,$(CPP_FILES)); do \
-	  if grep -qF "/$$file" $(BUILD)/compile_commands.json; then echo $$file; fi; \
-	done | xargs -t -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
+	@{ echo $(BIN)/mypy; for file in $(filter %.c %.cpp,$(CPP_FILES)); do \
+	  if grep -qF "/$$file" $(BUILD)/compile_commands.json; then \
+	    echo $(BIN)/clang-tidy --quiet -p $(BUILD) $$file; \
+	  fi; \
+	done; } | xargs -t -L 1 -P $(JOBS) env
 
 format: $(VENV)/lint.group
 	$(BIN)/ruff check --select I --fix
@@ -95,10 +106,7 @@ clean:
 
 $(BUILD)/installed: $(VENV)/build.group $(BUILD_INPUTS)
 	@echo 'Building foveal. The first time, this also downloads PyTorch.'
-	$(INSTALL) --no-build-isolation --editable '.[bench,demo]' -C build-dir=$(BUILD) \
-	  -C build.targets=_core -C install.components=python \
-	  -C cmake.define.FOVEAL_TESTS=ON -C cmake.define.FOVEAL_PACKAGE=ON \
-	  -C cmake.define.FOVEAL_PRECOMPILE=OFF
+	$(INSTALL) --editable '.[bench,demo]' $(BUILD_OPTIONS)
 	@touch $@
 
 $(VENV)/%.group: pyproject.toml $(VENV)/created

@@ -66,6 +66,18 @@ def test_a_layer_that_breaks_8_bits_gets_a_wider_precision(device, looser_is_fas
         assert found.error_percent == pytest.approx(whole, rel=0.05)
 
 
+def test_shifted_query_channels_show_as_a_loss(device, looser_is_faster):
+    q, k, v = benign(device)
+    q[..., 5::32] += 200
+    model = torch.nn.Sequential(Layer(*benign(device)), Layer(q, k, v))
+    with foveal.audit(model) as report:
+        model(None)
+    sound, shifted = report.layers.values()
+    usual = sound["balanced"].error_percent
+    assert shifted["balanced"].error_percent > 1.4 > usual  # The budget on N(0, 1) inputs.
+    assert report.plan(1.4).layers["1"] == "exact"
+
+
 def test_a_layer_has_its_worst_error_and_the_sum_of_its_times(looser_is_faster):
     model = torch.nn.Sequential(Layer())
     with foveal.audit(model, every=2) as report:

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -155,6 +156,35 @@ def with_garbage_in_padding(device, garbage):
 @pytest.mark.parametrize("garbage", [math.nan, 1000])
 def test_padding_spoils_no_token(ranks, garbage):
     ranks.run(with_garbage_in_padding, ranks.device, garbage)
+
+
+def with_extreme_float16_keys(device):
+    """Centred, the first keys lie beyond float16."""
+    q, k, v = torch.zeros(3, 1, 4, 1024, 64, dtype=torch.float16, device=device)
+    q[..., 0], k[..., 0] = -4e-4, 60000
+    k[:, :, :8, 0], v[:, :, :8] = -60000, 1
+    own = map(distributed.shard, (q, k, v))
+    out = distributed.attention(*own, ulysses=dist.get_world_size(), precision="balanced")
+    return _yardstick.error_percent(distributed.gather(out), _yardstick.reference(q, k, v)[0])
+
+
+def test_float16_keys_may_span_the_whole_range(ranks):
+    assert max(ranks.run(with_extreme_float16_keys, ranks.device)) < 1.4
+
+
+def on_results_of_collectives():
+    wrapped = all_reduce(torch.stack(random_inputs("cpu", 96, 96)), "sum", dist.group.WORLD)
+    sliced, plain = wrapped[:, :, :, 32:].unbind(), wrapped.clone()[:, :, :, 32:].unbind()
+    for ulysses in degrees():
+        options = {"ulysses": ulysses, "precision": "fast"}
+        out = distributed.attention(*sliced, **options)
+        assert torch.equal(out, distributed.attention(*plain, **options))
+    return type(sliced[0]).__name__
+
+
+@over("two")
+def test_the_results_of_functional_collectives_are_taken(ranks):
+    assert ranks.run(on_results_of_collectives) == ["AsyncCollectiveTensor"] * 2
 
 
 def odd_calls():

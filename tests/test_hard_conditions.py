@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import foveal
-from foveal import InvalidArgumentError, UnsupportedError, _core, _direct, _options
+from foveal import InvalidArgumentError, UnsupportedError, _core, _direct, _options, quantize
 from support.accuracy import assert_same
 from support.kernels import PRECISIONS, random_inputs
 from support.processes import run_python
@@ -90,7 +91,10 @@ def test_100_000_calls_with_changing_shapes_leave_memory_flat(device):
         def memory_after(calls):
             for i in calls:
                 q, k = x[:, :, : 1 + i % 40], x[:, :, : 1 + i % 391]
-                foveal.attention(q, k, k, scale=1 / (1 + i))
+                q = q.detach().requires_grad_(i % 10 == 0)
+                out = foveal.attention(q, k, k, scale=1 / (1 + i), precision={PRECISIONS}[i % 3])
+                if out.requires_grad:
+                    out.backward(out.detach())
             pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
             return pages * os.sysconf("SC_PAGESIZE") + torch.cuda.memory_reserved()
 
@@ -122,6 +126,37 @@ def test_sizes_beyond_the_limits_are_refused_before_anything_is_allocated(device
     for shape in ((1, 1, 2**30 - 1023, 64), (2**15, 2**15, 2**15, 64)):
         with refusal(InvalidArgumentError, "beyond the limits of 1073740800 tokens and 2^48"):
             foveal.attention(*[one.expand(shape)] * 3)
+
+
+def test_a_view_of_freed_memory_is_refused(device):
+    q, k, v = random_inputs(device, 64, 128)
+    tail = k[:, :, 64:]
+    k.untyped_storage().resize_(0)
+    for call in (lambda: foveal.attention(q, tail, v[:, :, 64:]), lambda: quantize.key(tail)):
+        with refusal(InvalidArgumentError, "has no memory"):
+            call()
+
+
+def test_calls_that_skip_the_operators_refuse_types_that_redefine_them(device):
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    class Labelled(torch.Tensor):
+        pass
+
+    q, k, v = random_inputs(device, 64, 128)
+    staged, options = quantize.key(k), {"precision": "balanced"}
+    for x in (TwoTensor(v, v), torch.Tensor._make_subclass(Doubled, v)):
+        with refusal(UnsupportedError, type(x).__name__, "plain torch.Tensor"):
+            quantize.key(x)
+        with refusal(UnsupportedError, type(x).__name__, "plain torch.Tensor"):
+            foveal.attention(q, staged, x, **options)
+    with refusal(InvalidArgumentError, "has no memory"):
+        torch.func.functionalize(lambda x: quantize.key(x[:, :, 64:]))(k)
+    expected = foveal.attention(q, staged, v, **options)
+    assert torch.equal(foveal.attention(q, staged, v.as_subclass(Labelled), **options), expected)
 
 
 @pytest.mark.parametrize("backward", [False, True])

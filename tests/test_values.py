@@ -189,6 +189,7 @@ def test_one_batch_item_never_affects_another(kernel):
         x[::2] = 100 * other[::2] + 50
     new_out, new_lse = kernel(*inputs, return_lse=True)
     assert_same((new_out[1], new_lse[1]), (out[1], lse[1]))
+    assert_same(kernel(*(x[1:2] for x in inputs), return_lse=True), (out[1:2], lse[1:2]))
 
 
 @pytest.mark.parametrize("dim", [64, 256])

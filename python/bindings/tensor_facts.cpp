@@ -22,11 +22,32 @@ struct Attributes {
              get_device = interned("get_device");
 };
 
-// The interpreter's lock guards both tables.
+// The interpreter's lock guards the tables.
 
 std::string_view lasting(std::string_view text) {
   static auto& texts = *new std::set<std::string, std::less<>>();
   return *texts.emplace(text).first;
+}
+
+/// A type that redefines PyTorch's operators decides what its memory means, if it has any.
+void refuse_redefining_type(nb::handle type) {
+  static auto& plain = *new std::set<PyObject*>();
+  if (plain.contains(type.ptr())) return;
+  const nb::object usual = nb::module_::import_("torch").attr("Tensor").attr("__torch_dispatch__");
+  if (!type.attr("__torch_dispatch__").is(usual)) {
+    fail(ErrorCode::unsupported, "this call reads its tensors' memory, so it cannot take a ",
+         text_of(nb::str(type.attr("__name__"))), ". Pass a plain torch.Tensor.");
+  }
+  plain.insert(type.inc_ref().ptr());
+}
+
+/// Where there is no storage, as after FSDP has freed it, a view's address is its offset.
+void refuse_view_of_nothing(nb::handle tensor, uintptr_t address) {
+  constexpr uint64_t kMostOffset = uint64_t{1}
+                                   << 44;  // Most addresses lie above, and cost nothing.
+  if (address == 0 || address > kMostOffset) return;
+  if (address == nb::cast<uintptr_t>(tensor.attr("storage_offset")() * tensor.attr("itemsize")))
+    fail(ErrorCode::invalid_argument, "a tensor has no memory. Pass an allocated tensor.");
 }
 
 }  // namespace
@@ -52,6 +73,7 @@ TensorFacts facts_of(nb::handle tensor) {
             nb::cast<int>(tensor[5])};
   }
   static const Attributes kThe;
+  refuse_redefining_type(tensor.type());
   if (tensor.attr(kThe.is_neg)().is(Py_True)) {
     fail(ErrorCode::unsupported,
          "a tensor is lazily negated, so its memory has the wrong sign. Pass x.resolve_neg().");
@@ -67,7 +89,9 @@ TensorFacts facts_of(nb::handle tensor) {
     facts.device_index = nb::cast<int>(tensor.attr(kThe.get_device)());
   } else if (!nb::getattr(tensor, kThe.is_cpu).is(Py_True)) {
     facts.device_kind = lasting(text_of(nb::getattr(tensor.attr("device"), "type")));
+    return facts;
   }
+  refuse_view_of_nothing(tensor, facts.address);
   return facts;
 }
 

@@ -38,6 +38,13 @@ TEST_F(DiskCacheTest, ReturnsWhatWasStoredUnderTheKey) {
   EXPECT_EQ(cache_.usage().bytes, stored_.size());
 }
 
+#ifndef _WIN32
+TEST_F(DiskCacheTest, DoesNotCountAFileThatItWouldIgnore) {
+  fs::permissions(file_, fs::perms::group_write, fs::perm_options::add);
+  EXPECT_EQ(cache_.usage().files, 0U);
+}
+#endif
+
 TEST_F(DiskCacheTest, MissesAFileCutOrChangedAtAnyByte) {
   for (size_t position = 0; position < stored_.size(); ++position) {
     overwrite(stored_.substr(0, position));

@@ -60,6 +60,7 @@ def attention(
     options = {"precision": precision, "scale": scale, "softcap": softcap, "kernel": kernel}
     options |= {"deterministic": deterministic}
     axes = axes_of(group)
+    q, k, v, key_mask = map(_arrived, (q, k, v, key_mask))
 
     def describe() -> Description:
         check_sharding(sharding)
@@ -109,6 +110,11 @@ def attention(
     job = Job(ring, of_queries, of_keys, q.shape[1] // k.shape[1], k.shape[1], trains)
     out: Tensor = Attention.apply(job, q, k, v, key_mask)
     return out
+
+
+def _arrived(x: Any) -> Any:
+    """The result of a functional collective is a wrapper, which any arithmetic takes off."""
+    return x.clone() if hasattr(x, "trigger_wait") else x
 
 
 def _check_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any) -> None:

@@ -42,10 +42,12 @@ class Job:
         if len(team) == 1 or self.trains or options["precision"] == "exact":
             return [Plain(x) for x in (q, k, v)]
         run, teams = _RUN_CHANNELS[options["precision"]], (team, self.ring.team)
+        # A mean that all keys share shifts a row's scores alike, and can stay out. But float16
+        # may not hold the keys without it.
+        needs_mean = options["softcap"] is not None or k.dtype == torch.float16
         return [
             Int8(q, _QUERY_RUN_CHANNELS),
-            # A mean that all keys share shifts a row's scores alike, and can stay out.
-            Int8(k, run, agreed_mean(k, teams, mask), keeps_mean=options["softcap"] is not None),
+            Int8(k, run, agreed_mean(k, teams, mask), keeps_mean=needs_mean),
             Int8(v, run, agreed_mean(v, teams, mask))
             if options["precision"] == "fast"
             else Plain(v),

@@ -3,12 +3,12 @@
 #include "cuda/runtime/disk_cache.hpp"
 
 #include <cstdio>
-#include <fstream>
 #include <iomanip>
 #include <memory>
 #include <random>
 
 #ifndef _WIN32
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #endif
@@ -43,6 +43,8 @@ std::string key_field(std::string_view key) { return concat("\n", key.size(), "\
 // A user's cache folder is private there unless its owner has shared it.
 bool others_may_write(const fs::path&) { return false; }
 bool others_may_write(std::FILE*) { return false; }
+
+std::FILE* create_file(const fs::path& path) { return std::fopen(path.string().c_str(), "wbx"); }
 #else
 bool others_may_write(const struct stat& status) {
   return (status.st_uid != geteuid() && status.st_uid != 0) ||
@@ -59,7 +61,20 @@ bool others_may_write(std::FILE* file) {
   struct stat status{};
   return fstat(fileno(file), &status) != 0 || others_may_write(status);
 }
+
+/// Others may never write to it, whatever the umask.
+std::FILE* create_file(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+  return descriptor < 0 ? nullptr : fdopen(descriptor, "wb");
+}
 #endif
+
+bool write_new_file(const fs::path& path, std::string_view content) {
+  std::FILE* file = create_file(path);
+  if (file == nullptr) return false;
+  const bool written = std::fwrite(content.data(), 1, content.size(), file) == content.size();
+  return std::fclose(file) == 0 && written;
+}
 
 std::optional<std::string> read_file(const fs::path& path) {
   std::error_code error;
@@ -116,11 +131,8 @@ void DiskCache::store(std::string_view key, std::string_view content) const {
   std::random_device random;
   const fs::path draft = folder_ / (hexadecimal(uint64_t{random()} << 32 | random()) + ".draft");
   const std::string body = concat(key_field(key), content);
-  std::ofstream file(draft, std::ios::binary);
-  keep_others_from_writing(draft);
-  file << kSignature << hash_of(body) << body;
-  file.close();
-  if (file) fs::rename(draft, file_of(key), error);
+  if (write_new_file(draft, concat(kSignature, hash_of(body), body)))
+    fs::rename(draft, file_of(key), error);
   fs::remove(draft, error);
 }
 
@@ -131,7 +143,8 @@ DiskCache::Usage DiskCache::usage() const {
        entry.increment(error)) {
     std::error_code vanished;
     const uintmax_t bytes = entry->file_size(vanished);
-    if (vanished || entry->path().extension() != kExtension) continue;
+    if (vanished || entry->path().extension() != kExtension || others_may_write(entry->path()))
+      continue;
     usage.files += 1;
     usage.bytes += bytes;
   }
