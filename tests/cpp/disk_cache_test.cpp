@@ -38,6 +38,11 @@ TEST_F(DiskCacheTest, ReturnsWhatWasStoredUnderTheKey) {
   EXPECT_EQ(cache_.usage().bytes, stored_.size());
 }
 
+TEST_F(DiskCacheTest, MissesASoundFileWithNoKernelInIt) {
+  overwrite("foveal kernel 1\n80d268773b2658ff\n3\nkey");
+  EXPECT_EQ(cache_.load("key"), std::nullopt);
+}
+
 #ifndef _WIN32
 TEST_F(DiskCacheTest, DoesNotCountAFileThatItWouldIgnore) {
   fs::permissions(file_, fs::perms::group_write, fs::perm_options::add);

@@ -1,8 +1,10 @@
-// Whatever is written over a kernel's file, the cache gives that kernel or nothing.
+// Whatever is written over a kernel's file, the cache gives nothing, or what would be stored as
+// just those bytes. The fuzzer can forge a checksum: only permissions guard against that.
 #include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
+#include <iterator>
 
 #include "cuda/runtime/disk_cache.hpp"
 
@@ -20,7 +22,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::fstream(file, std::ios::binary | std::ios::in | std::ios::out)
       .seekp(static_cast<std::streamoff>(start))
       .write(reinterpret_cast<const char*>(data + 2), static_cast<std::streamsize>(size - 2));
-  if (cache.load("key").value_or("content") != "content") std::abort();
+  if (const auto loaded = cache.load("key")) {
+    const auto bytes = [&] {
+      std::ifstream stream(file, std::ios::binary);
+      return std::string(std::istreambuf_iterator<char>(stream), {});
+    };
+    const std::string found = bytes();
+    cache.store("key", *loaded);
+    if (loaded->empty() || bytes() != found) std::abort();
+  }
   fs::remove_all(cache.folder());
   return 0;
 }

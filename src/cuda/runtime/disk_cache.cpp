@@ -119,6 +119,7 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
   const std::string_view body = std::string_view(*file).substr(header_bytes);
   const std::string field = key_field(key);
   if (!file->starts_with(concat(kSignature, hash_of(body), field))) return std::nullopt;
+  if (body.size() == field.size()) return std::nullopt;
   return std::string(body.substr(field.size()));
 }
 
