@@ -349,8 +349,9 @@ def test_a_compiled_call_refuses_a_gradient_that_it_lacks(fullgraph):
 
     arguments = dict(zip("qkv", small("cpu"), strict=True), table=slopes("cpu", 4).requires_grad_())
     graph = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)
-    # With one graph, the compiler's own error quotes ours.
-    with refusal(RuntimeError if fullgraph else foveal.UnsupportedError, "needs a gradient"):
+    # With one graph, the compiler's own error quotes ours. Before 2.9 it gives only the class.
+    quoted = "UnsupportedError" if fullgraph and torch.__version__ < "2.9" else "needs a gradient"
+    with refusal(RuntimeError if fullgraph else foveal.UnsupportedError, quoted):
         graph(**arguments)
     with torch.no_grad():
         assert_same(graph(**arguments), attend(**arguments))

@@ -1,4 +1,4 @@
-"""Imports and includes run one way."""
+"""Imports and includes run one way, and the source avoids what a compiler mistranslates."""
 
 import ast
 import graphlib
@@ -54,3 +54,15 @@ def test_no_python_modules_import_each_other():
     }
     order = list(graphlib.TopologicalSorter(graph).static_order())  # Raises on a cycle.
     assert order.index("foveal._direct") < order.index("foveal._attention") < order.index("foveal")
+
+
+def test_no_function_merges_into_its_callers_dictionary_by_operator():
+    """Under `torch.compile` in PyTorch 2.8 the caller would not see it. `update` works."""
+    for path in (ROOT / "python/foveal").rglob("*.py"):
+        for function in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if not isinstance(function, ast.FunctionDef):
+                continue
+            parameters = {x.arg for x in function.args.args + function.args.kwonlyargs}
+            for node in ast.walk(function):
+                if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.BitOr):
+                    assert ast.unparse(node.target) not in parameters, f"{path}:{node.lineno}"

@@ -120,7 +120,10 @@ class MultiheadAttention(Fp8Module):
             sources = [(query, 0, 3)] if query_is_key else [(query, 0, 1), (key, 1, 3)]
         operands = [self._project(call, *source) for source in sources]
         if self.training and self.dropout > 0:
-            options |= {"dropout": self.dropout, "dropout_state": draw_dropout_state(query, None)}
+            options = options | {
+                "dropout": self.dropout,
+                "dropout_state": draw_dropout_state(query, None),
+            }
         if call is not None and call.recipe.attention:
             heads = _Attention.apply(call, options, options.pop("bias", None), *operands)
         else:

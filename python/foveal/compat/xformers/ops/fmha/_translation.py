@@ -71,7 +71,7 @@ def _unmasked_call_of(inp: Inputs, int4_groups: int, every_head: bool) -> tuple[
 def _add_mask(bias: Any, tensors: Tensors, values: Values) -> None:
     if type(bias) in MASK_TYPES:
         bias._add_tensors(tensors)
-        values |= bias._band().values
+        values.update(bias._band().values)
     elif bias is not None and not isinstance(bias, Tensor):
         raise UnsupportedError(
             f"attention: attn_bias is a {type(bias).__name__}. Pass a tensor, or one of the masks "
