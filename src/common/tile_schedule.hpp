@@ -86,24 +86,35 @@ FOVEAL_INLINE constexpr int workers_for_alike_blocks(int heads, int queries, int
 /// For sequences that the host knows: deals the blocks out a round at a time. The order is fixed in
 /// advance, so it needs no counter in memory and nothing to reset between calls.
 ///
-/// The line takes the heads in groups that keep their K and V in the cache together. Under a causal
-/// mask a block's cost grows with its position, so the line runs up one group and down the next,
-/// ending on the cheapest blocks, and the deal changes direction every round. A worker's excess in
-/// one round then cancels in the next.
+/// Under a causal mask a block's cost grows with its index. So a worker takes *pairs* of blocks
+/// from opposite ends of two heads, which all cost the same. The last heads are the *tail*: it
+/// gives the pairs that fill the last paired round, and the rest of it is dealt longest first,
+/// changing direction every round.
 class TileSchedule {
  public:
+  /// For `tail_heads`, where all blocks cost about the same. They then go head by head.
+  static constexpr int kAlike = 0;
+
   TileSchedule() = default;
 
-  /// `heads` counts through the whole batch. All counts are positive.
+  /// `heads` counts through the whole batch, and the tail has at least `tail_heads`, if there are
+  /// as many. All other counts are positive.
   FOVEAL_INLINE constexpr TileSchedule(int heads, int queries, int units, int unit_queries,
-                                       int group_heads, int max_workers)
-      : blocks_per_head_(ceil_div(queries, units * unit_queries)),
-        last_group_((heads - 1) / group_heads),
-        group_heads_(smaller(group_heads, heads)),
-        last_group_heads_(heads - last_group_ * group_heads),
-        group_blocks_(group_heads_.value() * blocks_per_head_),
-        line_(heads * blocks_per_head_, units, unit_queries, max_workers),
-        workers_(smaller(line_.positions(), max_workers)) {}
+                                       int tail_heads, int max_workers)
+      : head_blocks_(ceil_div(queries, units * unit_queries)),
+        line_(heads * head_blocks_.value(), units, unit_queries, max_workers),
+        workers_(smaller(line_.positions(), max_workers)) {
+    if (tail_heads == kAlike) return;
+    const int blocks = head_blocks_.value();
+    // A tail of fewer rounds has too little left to even out, once it has lent its pairs.
+    const int least = larger(tail_heads, ceil_div(4 * max_workers, blocks));
+    first_tail_head_ = larger(heads - least, 0) / 2 * 2;
+    tail_heads_ = Divisor(heads - first_tail_head_);
+    tail_blocks_ = tail_heads_.value() * blocks;
+    head_pairs_ = first_tail_head_ / 2 * blocks;
+    paired_rounds_ = 2 * ceil_div(head_pairs_, max_workers);
+    first_tail_place_ = head_pairs_ + paired_rounds_ / 2 * max_workers;
+  }
 
   [[nodiscard]] FOVEAL_INLINE constexpr int workers() const { return workers_; }
 
@@ -114,13 +125,20 @@ class TileSchedule {
 
   [[nodiscard]] FOVEAL_INLINE constexpr QueryBlock block(int worker, int round) const {
     const BlockLine::Piece piece = line_.at(position(worker, round));
-    const int group = piece.place / group_blocks_;
-    const int within = piece.place % group_blocks_;
-    const Divisor heads = group == last_group_ ? last_group_heads_ : group_heads_;
-    const bool descending = ((last_group_ - group) & 1) == 0;
-    const int index = descending ? blocks_per_head_ - 1 - within / heads : within / heads;
-    return {group * group_heads_.value() + within % heads,
-            index * line_.block_queries() + piece.first_query, piece.queries};
+    const bool paired = round < paired_rounds_, second = paired && (round & 1) != 0;
+    const int pair = (round >> 1) * workers_ + worker, lent = pair - head_pairs_;
+    const bool in_tail = paired ? lent >= 0 : tail_blocks_ > 0;
+    const int place = !paired    ? piece.place - first_tail_place_
+                      : lent < 0 ? pair
+                      : second   ? tail_blocks_ - 1 - lent
+                                 : lent;
+    // The tail goes through its heads first, and the others through a head's blocks.
+    const Divisor run = in_tail ? tail_heads_ : head_blocks_;
+    const int runs = place / run, rest = place % run;
+    const int head = in_tail ? first_tail_head_ + rest : paired ? 2 * runs + second : runs;
+    const int last = head_blocks_.value() - 1;
+    const int index = in_tail ? last - runs : second ? rest : last - rest;
+    return {head, index * line_.block_queries() + piece.first_query, piece.queries};
   }
 
  private:
@@ -128,11 +146,13 @@ class TileSchedule {
     return round * workers_ + ((round & 1) == 0 ? worker : workers_ - 1 - worker);
   }
 
-  int blocks_per_head_ = 0;
-  int last_group_ = 0;
-  Divisor group_heads_, last_group_heads_, group_blocks_;
+  Divisor head_blocks_;
   BlockLine line_;
   int workers_ = 0;
+  int head_pairs_ = 0, paired_rounds_ = 0;
+  Divisor tail_heads_;
+  int first_tail_head_ = 0, tail_blocks_ = 0;
+  int first_tail_place_ = 0;  ///< Of the block that the tail lends first, were it in the line.
 };
 
 }  // namespace foveal

@@ -142,11 +142,11 @@ void for_each_block(const TileSchedule& schedule, Visit visit) {
 
 TEST(TileSchedule, DealsEveryUnitOnce) {
   for (const int heads : {1, 5, 44, 45, 66, 67, 132, 180}) {
-    for (const int queries : {1, 192, 193, 5000}) {
-      for (const int group_heads : {1, 3, 64}) {
+    for (const int queries : {1, 192, 193, 1000, 5000}) {
+      for (const int tail_heads : {TileSchedule::kAlike, 1, 3, 64}) {
         std::multiset<std::pair<int, int>> dealt;
         std::multiset<std::pair<int, int>> expected;
-        for_each_block(TileSchedule(heads, queries, 3, 64, group_heads, 132),
+        for_each_block(TileSchedule(heads, queries, 3, 64, tail_heads, 132),
                        [&](int, QueryBlock block) {
                          for (int first = 0; first < block.queries; first += 64)
                            dealt.emplace(block.head, block.first_query + first);
@@ -163,7 +163,7 @@ TEST(TileSchedule, DealsEveryUnitOnce) {
 
 TEST(TileSchedule, SpreadsAThinLastRound) {
   std::vector<int> queries(132);
-  for_each_block(TileSchedule(20, 4096, 3, 64, 1, 132),
+  for_each_block(TileSchedule(20, 4096, 3, 64, TileSchedule::kAlike, 132),
                  [&](int worker, QueryBlock block) { queries[worker] += block.queries; });
   EXPECT_EQ(std::ranges::max(queries), 3 * 192 + 64);
 }
@@ -172,20 +172,30 @@ TEST(TileSchedule, SharesOutTheShortLastBlocksOfHeads) {
   for (const int length : {256, 512, 640, 1024, 1280}) {
     const int workers = workers_for_alike_blocks(512, length, 3, 64, 132);
     std::vector<int> queries(132);
-    for_each_block(TileSchedule(512, length, 3, 64, 1, workers), [&](int worker, QueryBlock block) {
-      queries[worker] += std::clamp(length - block.first_query, 0, block.queries);
-    });
+    for_each_block(TileSchedule(512, length, 3, 64, TileSchedule::kAlike, workers),
+                   [&](int worker, QueryBlock block) {
+                     queries[worker] += std::clamp(length - block.first_query, 0, block.queries);
+                   });
     EXPECT_LE(std::ranges::max(queries), 512 * length / 132 + 3 * 192 / 2) << length;
   }
 }
 
-TEST(TileSchedule, EvensOutCausalWork) {
-  const Mask mask{8192, 8192, 0};
-  std::vector<double> tiles(132);
-  for_each_block(TileSchedule(64, mask.queries, 3, 64, 24, 132), [&](int worker, QueryBlock block) {
-    tiles[worker] += mask.key_tiles(block.first_query, block.queries, 128).end;
-  });
-  EXPECT_LT(std::ranges::max(tiles), 1.03 * std::reduce(tiles.begin(), tiles.end()) / 132);
+// At some lengths a head has about as many blocks as there are workers, or half or twice as many.
+TEST(TileSchedule, EvensOutCausalWorkAtEveryLength) {
+  for (const int heads : {16, 31, 32, 40, 128}) {
+    for (const int units : {2, 3}) {
+      for (int length = 8000; length < 70000; length += 700) {
+        const Mask mask{length, length, 0};
+        std::vector<double> tiles(132);
+        for_each_block(TileSchedule(heads, length, units, 64, 1, 132),
+                       [&](int worker, QueryBlock block) {
+                         tiles[worker] += mask.key_tiles(block.first_query, block.queries, 128).end;
+                       });
+        EXPECT_LT(std::ranges::max(tiles), 1.05 * std::reduce(tiles.begin(), tiles.end()) / 132)
+            << heads << " heads of " << length << " in blocks of " << units;
+      }
+    }
+  }
 }
 
 TEST(Operands, SwizzlePermutesChunksWithinARow) {

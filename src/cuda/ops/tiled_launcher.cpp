@@ -33,6 +33,21 @@ int sharers_of(const ForwardConfig& config, const DeviceInfo& device) {
   return config.on_hopper() && !config.whole_heads ? device.multiprocessors : 1;
 }
 
+TileSchedule schedule_of(const AttentionProblem& problem, const ForwardConfig& config,
+                         const ForwardParams& params, int workers) {
+  const auto heads = static_cast<int>(problem.query.batch() * problem.query.heads());
+  if (!is_triangular(problem, config)) {
+    workers = workers_for_alike_blocks(heads, params.queries, config.consumers, kWarpgroupQueries,
+                                       workers);
+    return {heads,  params.queries, config.consumers, kWarpgroupQueries, TileSchedule::kAlike,
+            workers};
+  }
+  const int64_t key_heads = std::max(1, params.cached_keys / std::max(1, params.keys));
+  const auto tail_heads =
+      static_cast<int>(std::min<int64_t>(heads, key_heads * params.group_size.value()));
+  return {heads, params.queries, config.consumers, kWarpgroupQueries, tail_heads, workers};
+}
+
 ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& config,
                         const SequenceBounds& bounds, const DeviceInfo& device) {
   const auto group_size = static_cast<int>(problem.query.heads() / problem.key.heads());
@@ -52,17 +67,7 @@ ForwardParams params_of(const AttentionProblem& problem, const ForwardConfig& co
     params.line = BlockLine(static_cast<int>(problem.query.heads() * bounds.most[kBlocks]),
                             config.consumers, kWarpgroupQueries, sharers_of(config, device));
   } else {
-    const int64_t heads = problem.query.batch() * problem.query.heads();
-    const int64_t key_heads = std::max(1, params.cached_keys / std::max(1, params.keys));
-    const int64_t group_heads = params.cached_keys == 0 ? 1 : key_heads * group_size;
-    const int workers =
-        is_triangular(problem, config)
-            ? device.multiprocessors
-            : workers_for_alike_blocks(static_cast<int>(heads), params.queries, config.consumers,
-                                       kWarpgroupQueries, device.multiprocessors);
-    params.schedule =
-        TileSchedule(static_cast<int>(heads), params.queries, config.consumers, kWarpgroupQueries,
-                     static_cast<int>(std::min(heads, group_heads)), workers);
+    params.schedule = schedule_of(problem, config, params, device.multiprocessors);
   }
   return params;
 }
