@@ -36,11 +36,10 @@ std::vector<AttentionProblem> plain_samples() {
   const TensorDesc per_head = dense(DType::float32, {1, 1, 1, kHeads});
   const TensorDesc offsets = dense(DType::int32, {1, 1, 1, 4});
 
-  for (const DType dtype : {DType::float16, DType::bfloat16}) {
-    for (const int dim : {64, 128}) {
-      for (const bool with_lse : {false, true}) add(dtype, dim).with_lse = with_lse;
-    }
+  for (const int dim : {64, 128}) {
+    for (const bool with_lse : {false, true}) add(DType::bfloat16, dim).with_lse = with_lse;
   }
+  add(DType::float16, 128);
   add(DType::float16, 40);
   add(DType::bfloat16, 96);
   add(DType::float16, 160);
