@@ -55,6 +55,22 @@ def test_long_causal_rows(kernel, causal):
     kernel.check(*kernel.inputs(queries, 4700, batch=1, heads=1, dim=64), causal=causal)
 
 
+@pytest.mark.kernels(family="hopper")
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (300, 0)}], ids=str)
+def test_enough_causal_blocks_to_be_dealt_in_pairs(kernel, options):
+    kernel.check(*kernel.inputs(1100, 1100, batch=1, heads=121, dim=128), **options)
+
+
+@pytest.mark.kernels(family="hopper")
+@pytest.mark.parametrize("dim", [128, 256])
+def test_long_rows_take_nothing_from_the_totals_of_an_earlier_call(kernel, dim):
+    """Under the causal mask, only some of the rows are long enough to set sums aside."""
+    q, k, v = kernel.inputs(4500, 4500, batch=1, heads=2, dim=dim)
+    for return_lse in (False, True):
+        kernel(q, k, torch.full_like(v, math.nan), return_lse=return_lse)
+    kernel.check(q, k, v, causal=True)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(9, 9), (12, 12), (1001, 503)])
 def test_an_earlier_call_on_nan_leaves_nothing_behind(kernel, queries, keys):
     shape = {"batch": 1, "heads": heads_for(queries), "dtype": torch.float16}

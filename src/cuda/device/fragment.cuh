@@ -40,11 +40,12 @@ FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condi
 FOVEAL_DEVICE bool any_in_quad(bool condition) {
   return (__ballot_sync(kAllLanes, condition) >> (lane_index() & 28) & 15) != 0;
 }
+inline constexpr u32 kFirstLanesOfQuads = 0x11111111;
 /// A bit for each quad in all four of whose lanes the condition holds.
 FOVEAL_DEVICE u32 whole_quads(bool condition) {
   u32 lanes = __ballot_sync(kAllLanes, condition);
   lanes &= lanes >> 1;
-  return lanes & lanes >> 2 & 0x11111111;
+  return lanes & lanes >> 2 & kFirstLanesOfQuads;
 }
 
 /// Multiplies the first `Used` elements by their row's factor.

@@ -76,11 +76,10 @@ class LiftedCoder {
 
   /// The raw score `anchor` is positive, and lies `rise` above the reference.
   FOVEAL_DEVICE LiftedCoder(float anchor, float inverse_anchor, float scale, float rise) {
-    const float slope = 8 * scale;
-    const float offset = fmaf(anchor, -slope, fmaf(rise, 8, kTopCode));
+    const float offset = fmaf(-8 * anchor, scale, fmaf(rise, 8, kTopCode));
     // A subnormal offset is a whole number of codes. A slight tilt makes up the rest at the anchor.
     const float whole = (offset + kIntegerRounder) - kIntegerRounder;
-    slope_ = fmaxf(fmaf(offset - whole, inverse_anchor, slope), kLeastSlope);
+    slope_ = fmaxf(fmaf(8, scale, (offset - whole) * inverse_anchor), kLeastSlope);
     offset_ = whole * 0x1p-149F;
   }
 

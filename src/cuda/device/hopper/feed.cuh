@@ -19,6 +19,10 @@ struct Rings {
 template <ForwardConfig Config>
 class Feed {
  public:
+  /// Whether each operand is awaited during the product before its own, where that takes no time.
+  /// A single stage cannot be filled so early.
+  static constexpr bool kWaitsAhead = Config.stages > 1;
+
   const Turns<Config> turns;
 
   FOVEAL_DEVICE Feed(Rings<Config>& rings, int consumer) : turns(consumer), rings_(rings) {}
@@ -29,6 +33,15 @@ class Feed {
   FOVEAL_DEVICE void await_values() const { rings_.values.wait(values()); }
   FOVEAL_DEVICE void release_keys() const { rings_.keys.release(keys_); }
 
+  /// Between two tiles a consumer calls both, one before release_values() and one after. Together
+  /// they await the next stage of K's ring, so the producer must fill one after the last tile too.
+  FOVEAL_DEVICE void look_ahead() const {
+    if constexpr (kWaitsAhead) rings_.keys.wait(keys_.next());
+  }
+  FOVEAL_DEVICE void catch_up() const {
+    if constexpr (!kWaitsAhead) await_keys();
+  }
+
   /// Ends a tile.
   FOVEAL_DEVICE void release_values() {
     rings_.values.release(values());
@@ -36,10 +49,12 @@ class Feed {
     values_.advance();
   }
 
-  /// These two follow await_keys(). The first is for a tile that only other consumers need.
+  /// These two are for keys that have arrived. The first is for a tile that only other consumers
+  /// need.
   FOVEAL_DEVICE void pass_over() {
     release_keys();
     await_values();
+    look_ahead();
     release_values();
     turns.await();
     turns.pass_on();

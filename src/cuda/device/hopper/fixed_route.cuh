@@ -49,6 +49,8 @@ class FixedRoute {
         cursor.advance();
       }
     }
+    rings.keys.claim(cursor);  // For Feed::look_ahead().
+    ptx::barrier_arrive(rings.keys.filled(cursor));
   }
 
   FOVEAL_DEVICE FixedRoute(const ForwardParams& params, Shared&, Feed<Config>& feed, int consumer)
@@ -66,14 +68,15 @@ class FixedRoute {
   template <class Attend>
   FOVEAL_DEVICE void walk(Attend attend) {
     const auto visit = [&](auto step) {
-      feed_.await_keys();
+      feed_.catch_up();
       attend(step);
     };
     const auto pass_over = [&] {
-      feed_.await_keys();
+      feed_.catch_up();
       feed_.pass_over();
     };
     const auto own = [&] { return rows_.key_tiles(); };
+    if constexpr (Feed<Config>::kWaitsAhead) feed_.await_keys();
     int tile = tiles_loaded(rows_.job).begin;
     if constexpr (Config.sliding) {
 #pragma unroll 1
@@ -88,7 +91,8 @@ class FixedRoute {
         for (; tile < min(own().first_whole, own().end); ++tile) visit(Step<true>{rows_, tile});
       }
 #pragma unroll 1
-      for (const int whole = own().whole; tile < whole; ++tile) visit(Step<false>{rows_, tile});
+      for (const int whole = uniform(own().whole); tile < whole; ++tile)
+        visit(Step<false>{rows_, tile});
 #pragma unroll 1
       for (const int end = own().end; tile < end; ++tile) visit(Step<true>{rows_, tile});
     }

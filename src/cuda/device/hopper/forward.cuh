@@ -124,8 +124,10 @@ class HopperForward {
           visible = step.in_band();
         }
         terms.request(step);
-        const auto products = qk.multiply(
-            feed.key_stage(), [&](const auto& scales) { pv.anticipate(scales, step.count()); });
+        const auto products = qk.multiply(feed.key_stage(), [&](const auto& scales) {
+          pv.anticipate(scales, step.count());
+          if constexpr (Feed<Config>::kWaitsAhead) feed.await_values();
+        });
         visible = {visible[0] & shown[0], visible[1] & shown[1]};
         feed.release_keys();
         auto scores = [&] {
@@ -139,7 +141,7 @@ class HopperForward {
         }();
         if (step.cut || Config.early_bias) scores.keep(visible);
         // Early, since its branch would part the exponentials from the work that hides them.
-        feed.await_values();
+        if constexpr (!Feed<Config>::kWaitsAhead) feed.await_values();
         feed.turns.await();
         peaks.observe(scores);
         const auto observed = pv.template observe<kEdge>(scores, step.count());
@@ -147,7 +149,7 @@ class HopperForward {
         if constexpr (Config.dropout) {
           pv.drop(weights, [&](auto keep) { for_each_kept(params, step.rows, step.index, keep); });
         }
-        pv.accumulate(weights, feed.value_stage(), step.count());
+        pv.accumulate(weights, feed.value_stage(), step.count(), [&] { feed.look_ahead(); });
         feed.release_values();
       });
 

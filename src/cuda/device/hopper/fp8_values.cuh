@@ -81,6 +81,7 @@ class Fp8Values {
               rises[row]};
     };
 
+    must_flush_ = false;
     bool unusual;
     if constexpr (kLift > 0) {
       FOVEAL_UNROLL
@@ -102,8 +103,21 @@ class Fp8Values {
       const bool may_dominate = adapt({top(0), top(1)}, count);
       ptx::pin(peaks);  // Computing the tops again is cheaper than registers to keep them in.
       find_rises();
-      if (may_dominate && (has_lone_peak(rises[0]) | has_lone_peak(rises[1])))
-        weigh_vanishing<Edge>(scores);
+      if constexpr (kLift > 0) {
+        FOVEAL_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          // A row that has seen no key must not make the offset infinite.
+          const float rise = fminf(-mass_.references[row], 4 * LiftedCoder::kMostScore);
+          coders_[row] = {kLift, 1.0F / kLift, scores.scale[row], rise};
+          heights_[row] = coders_[row].code(peaks[row]);
+        }
+      }
+      const bool lone[2] = {has_lone_peak(rises[0]), has_lone_peak(rises[1])};
+      if (may_dominate & (lone[0] | lone[1])) {
+        FOVEAL_UNROLL
+        for (int row = 0; row < 2; ++row)
+          if (lone[row]) weigh_vanishing<Edge>(scores, row);
+      }
       // A NaN scale gives weights of 0, which must not pass for a row that the mask hides.
       if constexpr (Config.with_seen) {
         FOVEAL_UNROLL
@@ -113,11 +127,13 @@ class Fp8Values {
         if (any_lane(has_huge_reference())) measure_from_references(scores, origins);
       }
       if constexpr (kLift > 0) {
-        if (steep) lower(scores, peaks);
-        FOVEAL_UNROLL
-        for (int row = 0; row < 2; ++row) {
-          coders_[row] = LiftedCoder(levels(row));
-          heights_[row] = coders_[row].code(peaks[row]);
+        if (steep) {
+          lower(scores, peaks);
+          FOVEAL_UNROLL
+          for (int row = 0; row < 2; ++row) {
+            coders_[row] = LiftedCoder(levels(row));
+            heights_[row] = coders_[row].code(peaks[row]);
+          }
         }
       }
     }
@@ -130,11 +146,15 @@ class Fp8Values {
   }
 
   template <bool Edge, class Raw, class Midway>
-  FOVEAL_DEVICE Weights weigh(const Observed<Raw>& observed, Midway) const {
+  FOVEAL_DEVICE Weights weigh(const Observed<Raw>& observed, Midway) {
     Weights weights;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row)
       weights.template fill<Edge>(row, observed.coders[row], observed.scores);
+    if constexpr (kFlushesLate) {
+      ptx::pin(weights.words);
+      if (must_flush_) totals_.add(stretch_, flushed_);
+    }
     return weights;
   }
 
@@ -146,7 +166,8 @@ class Fp8Values {
     });
   }
 
-  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*count*/) {
+  template <class Meanwhile>
+  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int /*count*/, Meanwhile meanwhile) {
     const auto values = ptx::Descriptor::of<kTileKeys>(shared_.values, stage);
     ptx::pin(weights.words);
     ptx::pin(stretch_.sums);
@@ -164,6 +185,7 @@ class Fp8Values {
     watchful_ |= whole_quads(heights_[0] < height_at(-kFaint)) |
                  whole_quads(heights_[1] < height_at(-kFaint));
     ptx::pin(watchful_);
+    meanwhile();
     ptx::keep_order();
     ptx::wgmma_await<0>();
     ptx::pin(stretch_.sums);
@@ -191,13 +213,13 @@ class Fp8Values {
     for (int i = 0; i < kFetches; ++i)
       fetched[i] = load<TwoMaps>(channels + 64 * i + thread % 32 * 2);
 
-    const Mass mass = totals_.add_into(stretch_, mass_);
+    float uncentred[2];
+    const Mass mass = totals_.add_into(stretch_, mass_, uncentred);
     FOVEAL_UNROLL
     for (int i = 0; i < kFetches; ++i) store(room + 64 * i + thread % 32 * 2, fetched[i]);
     __syncwarp();
 
     RowResults<Config> results;
-    const Vector<float, 2> uncentred = totals_.uncentred();
     float inverses[2], centred_shares[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -214,7 +236,7 @@ class Fp8Values {
     }
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
-      Shelf<Config>::pace(group);
+      if (group % 8 == 0) ptx::keep_order();  // Or the maps are loaded all at once, and spill.
       const auto maps = load<TwoMaps>(room + 8 * group + thread % 4 * 2);
       FOVEAL_UNROLL
       for (int i = 4 * group; i < 4 * group + 4; ++i) {
@@ -232,6 +254,10 @@ class Fp8Values {
   static constexpr int kLift = Config.product_lift();
   static constexpr DType kFormat = DType::float8_e4m3fn;
   static constexpr int kLeading = leading_channels(Config.output_dim()) / 2;
+
+  /// Whether a flush waits until the scores have left their registers. Loads from the workspace
+  /// need those, and otherwise the branch is not worth its time.
+  static constexpr bool kFlushesLate = !Config.shelf_on_chip;
 
   /// Truncation shrinks a sum of like-signed terms by up to 0.3% for each tile of the stretch.
   static constexpr int kStretchTiles = 16;
@@ -258,7 +284,8 @@ class Fp8Values {
 
   /// Whether lifted scores would be too large for their coder.
   static FOVEAL_DEVICE bool is_steep(const float (&scales)[2]) {
-    return kLift > 0 && fmaxf(scales[0], scales[1]) * (2 * kLift) > LiftedCoder::kMostScore;
+    constexpr float kMostScale = LiftedCoder::kMostScore / larger(1, 2 * kLift);
+    return kLift > 0 && scales[0] > kMostScale | scales[1] > kMostScale;
   }
 
   /// Whether a peak is hidden, or has overflowed downwards.
@@ -305,33 +332,32 @@ class Fp8Values {
   /// Keeps a visible peak, `depth` below 0, from overflowing to -inf, which would hide it. A scale
   /// that is infinite tells of an input that is, and must stay so.
   static FOVEAL_DEVICE void limit_scale(float& scale, float depth) {
-    if (is_finite(depth) && is_finite(scale) && depth * scale > 0.999F * kFloatMax)
+    if (depth <= kFloatMax && scale <= kFloatMax && depth * scale > 0.999F * kFloatMax)
       scale = 0.999F * kFloatMax * ptx::reciprocal(depth);
   }
 
   /// Flushes and moves the references, as far as this tile needs. Says whether a key of it may
   /// stand far above the others. The whole warp comes here.
   FOVEAL_DEVICE bool adapt(const float (&thread_tops)[2], int count) {
-    const float rises[2] = {thread_tops[0] - mass_.references[0],
-                            thread_tops[1] - mass_.references[1]};
-    bool flush = count > 0 & count % kStretchTiles == 0;
-    if (watchful_ != 0) {
-      const float faint = count == 1 ? kFaintAfterFirst : kFaint;
-      flush |= (whole_quads(rises[0] < -faint) | whole_quads(rises[1] < -faint)) != 0;
-    }
-    const float highest = fmaxf(rises[0], rises[1]);
-    watchful_ = __ballot_sync(kAllLanes, highest > kJump);
-    if (!(flush | any_lane(highest > kHeadroom))) return false;
-
     const float tops[2] = {quad_max(thread_tops[0]), quad_max(thread_tops[1])};
+    const float rises[2] = {tops[0] - mass_.references[0], tops[1] - mass_.references[1]};
+    const float faint = watchful_ == 0 ? infinity() : count == 1 ? kFaintAfterFirst : kFaint;
+    const bool flush =
+        count > 0 & count % kStretchTiles == 0 | any_lane(fminf(rises[0], rises[1]) < -faint);
+    watchful_ = __ballot_sync(kAllLanes, fmaxf(rises[0], rises[1]) > kJump);
+
     if (flush) {
-      const Mass flushed = mass_;
+      flushed_ = mass_;
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
         mass_.references[row] = fmaxf(tops[row], -kFloatMax);
         mass_.sums[row] = 0;
       }
-      totals_.add(stretch_, flushed);
+      if constexpr (kFlushesLate) {
+        must_flush_ = true;
+      } else {
+        totals_.add(stretch_, flushed_);
+      }
     } else {
       float factors[2];
       FOVEAL_UNROLL
@@ -350,28 +376,27 @@ class Fp8Values {
   /// Whether, in some row of the warp, three lanes have no key near the reference.
   static FOVEAL_DEVICE bool has_lone_peak(float rise) {
     constexpr float kFarBelow = -10;
-    return any_lane(quad_sum(rise < kFarBelow ? 1 : 0) == 3);
+    const u32 far = __ballot_sync(kAllLanes, rise < kFarBelow);
+    const u32 both = far & far >> 1, one = far ^ far >> 1;  // Of each pair of lanes.
+    return ((both & one >> 2 | one & both >> 2) & kFirstLanesOfQuads) != 0;
   }
 
   /// Beside a dominant key, the faint keys of its tile have no code, or one that the accumulator
   /// truncates away. This adds their mass to the sums, so that they count with V's mean for a
   /// value.
   template <bool Edge, class Raw>
-  FOVEAL_DEVICE void weigh_vanishing(Scores<Raw>& scores) {
+  FOVEAL_DEVICE void weigh_vanishing(Scores<Raw>& scores, int row) {
     constexpr float kVanishing = -13.25F;
-    float lost[2] = {};
+    float lost = 0;
     FOVEAL_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) {
-      const int row = row_of(i);
-      const float rise =
-          fmaf(product_of<Edge>(scores.raw[i]), scores.scale[row], -mass_.references[row]);
-      if (!(rise < kVanishing)) continue;
-      lost[row] += ptx::exp2(rise);
+    for (int bit = 0; bit < scores.kCount / 2; ++bit) {
+      Raw& score = scores.raw[element_at(row, bit)];
+      const float rise = fmaf(product_of<Edge>(score), scores.scale[row], -mass_.references[row]);
+      lost += ptx::exp2(rise < kVanishing ? rise : -infinity());
       // NearestCoder reaches lower, and the keys before the dominant one would count twice.
-      if constexpr (Config.unbiased_sums) scores.hide(scores.raw[i]);
+      if (Config.unbiased_sums && rise < kVanishing) scores.hide(score);
     }
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) mass_.sums[row] += quad_sum(lost[row]) * kTopWeight;
+    mass_.sums[row] += quad_sum(lost) * kTopWeight;
   }
 
   Shared& shared_;
@@ -384,6 +409,8 @@ class Fp8Values {
   Height heights_[2];
   LiftedCoder coders_[2];
   Height ceiling_;  // Above it, observe() looks closer.
+  bool must_flush_;
+  Mass flushed_;
 };
 
 }  // namespace foveal::cuda

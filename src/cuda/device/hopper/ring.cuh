@@ -61,8 +61,11 @@ class Ring {
   /// Every consumer warp, once per stage, and only after wait(): otherwise a warp that runs a lap
   /// ahead would arrive in place of one that is still reading.
   FOVEAL_DEVICE void release(RingCursor<Stages> cursor) {
-    if constexpr (ByWarps) __syncwarp();
-    if (!ByWarps || lane_index() == 0) ptx::barrier_arrive(released(cursor));
+    if constexpr (ByWarps) {
+      ptx::barrier_arrive_as_warp(released(cursor));
+    } else {
+      ptx::barrier_arrive(released(cursor));
+    }
   }
 
  private:

@@ -126,7 +126,7 @@ class Int8Scores {
     Scores<int> scores;
     ptx::wgmma_begin();
     if constexpr (kLifts) {
-      const auto bytes = ptx::Descriptor::repeating(shared_.largest_bytes[consumer_]);
+      const auto bytes = ptx::Descriptor::repeating(shared_.largest_bytes, consumer_);
       ptx::wgmma_uint8(scores.raw, bytes, bytes, false);
     }
     FOVEAL_UNROLL

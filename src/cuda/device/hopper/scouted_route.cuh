@@ -66,13 +66,13 @@ class ScoutedRoute {
     const auto visit = [&](auto edge, bool cut) {
       attend(Step<edge.kValue>{params_, notice(), Rows<Config>::of(job(notice().round), consumer_),
                                notice().tile, int(counts++ % kLeft), task, cut});
-      feed_.await_keys();
+      feed_.catch_up();
     };
 #pragma unroll 1
     for (; task != Task::kNewJob; task = own_task()) {
       if (task == 0) {
         feed_.pass_over();
-        feed_.await_keys();
+        feed_.catch_up();
       } else if constexpr (Config
                                .with_terms()) {  // Their code is long, so there is one copy of it.
         visit(Flag<true>{}, (task & Task::kCut) != 0);

@@ -10,6 +10,8 @@ namespace foveal::cuda {
 struct alignas(16) Mass {
   float references[2] = {-kFloatMax, -kFloatMax};  // Finite, so that a hidden score weighs 0.
   float sums[2] = {};
+
+  FOVEAL_DEVICE bool is_empty() const { return sums[0] == 0 & sums[1] == 0; }
 };
 
 /// What the tensor cores have summed since the last flush: outputs, then V's tally channels.
@@ -26,7 +28,8 @@ struct Stretch {
   static FOVEAL_DEVICE void clear(float& sum) { sum *= 0; }
 };
 
-/// The sum of a row's stretches, in true FP32, on the shelf.
+/// The sum of a row's stretches, in true FP32, on the shelf. The slots are never cleared, but
+/// ignored while they have no mass.
 template <ForwardConfig Config>
 class Totals {
  public:
@@ -42,9 +45,6 @@ class Totals {
     if (thread % 4 == 0) shared_.masses[thread / 4] = {};
     __syncwarp();
     shared_.uncentred[thread] = {};
-    if constexpr (kStartsStale) return;
-    FOVEAL_UNROLL
-    for (int group = 0; group < kOutputs / 4; ++group) slot(group, thread) = {};
   }
 
   /// Leaves the stretch empty.
@@ -53,7 +53,8 @@ class Totals {
     const Mass total = shared_.masses[thread / 4];
     // Reading the workspace takes as long as two tiles, but adding to it does not wait.
     const bool in_place =
-        !Config.shelf_on_chip && !any_lane(outgrows(mass, total, 0) | outgrows(mass, total, 1));
+        !Config.shelf_on_chip &&
+        !any_lane(total.is_empty() | outgrows(mass, total, 0) | outgrows(mass, total, 1));
     const Joint joint = join(total, mass, stretch, in_place, thread);
     if (in_place) {
       FOVEAL_UNROLL
@@ -76,27 +77,25 @@ class Totals {
     }
   }
 
-  /// Adds the totals to the last stretch's outputs, and gives the mass of both.
-  FOVEAL_DEVICE Mass add_into(Stretch<kOutputs>& stretch, const Mass& mass) {
+  /// Adds the totals to the last stretch, and gives the mass of both.
+  FOVEAL_DEVICE Mass add_into(Stretch<kOutputs>& stretch, const Mass& mass, float (&uncentred)[2]) {
     const u32 thread = thread_index();
-    const Joint joint = join(shared_.masses[thread / 4], mass, stretch, false, thread);
+    const Mass total = shared_.masses[thread / 4];
+    uncentred[0] = stretch.uncentred(0), uncentred[1] = stretch.uncentred(1);
+    if (!any_lane(!total.is_empty())) return mass;
+    const Joint joint = join(total, mass, stretch, false, thread);
     FOVEAL_UNROLL
     for (int group = 0; group < kOutputs / 4; ++group) {
-      const Vector<float, 4> total = sum(joint, stretch, group, thread);
+      const Vector<float, 4> both = sum(joint, stretch, group, thread);
       FOVEAL_UNROLL
-      for (int i = 0; i < 4; ++i) stretch.sums[4 * group + i] = total[i];
+      for (int i = 0; i < 4; ++i) stretch.sums[4 * group + i] = both[i];
       shelf_.pace(group + 1);
     }
+    uncentred[0] = shared_.uncentred[thread][0], uncentred[1] = shared_.uncentred[thread][1];
     return joint.mass;
   }
 
-  FOVEAL_DEVICE Vector<float, 2> uncentred() const { return shared_.uncentred[thread_index()]; }
-
  private:
-  /// Whether the slots are not cleared, but ignored while they have no mass. That gains rows of
-  /// 512 keys 4% on an H100, where there is a register for it.
-  static constexpr bool kStartsStale = Config.shelf_on_chip && !Config.unbiased_sums;
-
   struct Joint {
     Mass mass;
     bool has_totals;
@@ -114,7 +113,7 @@ class Totals {
   FOVEAL_DEVICE Joint join(Mass total, const Mass& mass, Stretch<kOutputs>& stretch,
                            bool keeps_references, u32 thread) {
     Joint joint;
-    joint.has_totals = !kStartsStale || total.sums[0] != 0 || total.sums[1] != 0;
+    joint.has_totals = !total.is_empty();
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float reference = keeps_references ? total.references[row]

@@ -55,7 +55,9 @@ class WideValues {
     weights.drop(for_each);
   }
 
-  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int count) {
+  /// Calls meanwhile() while the tensor cores work.
+  template <class Meanwhile>
+  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int count, Meanwhile meanwhile) {
     const auto values = ptx::Descriptor::of<kPanelRowBytes>(shared_.values, stage, kPanelBytes);
     ptx::pin(weights.words);
     ptx::pin(output_);
@@ -65,7 +67,9 @@ class WideValues {
       ptx::wgmma_transposed<Config.element(), kOutputs>(output_, weights.words + key / 4,
                                                         values + key * kPanelRowBytes, kPanelBytes);
     }
-    ptx::wgmma_finish();
+    ptx::wgmma_commit();
+    meanwhile();
+    ptx::wgmma_await<0>();
     ptx::pin(output_);
     ptx::pin(weights.words);
     if (u32(count) % kBankTiles == kBankTiles - 1) bank();

@@ -17,6 +17,14 @@ FOVEAL_DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// One lane arrives, once all have come here. Needs sm_90.
+FOVEAL_DEVICE void barrier_arrive_as_warp(u32 barrier) {
+  asm volatile(
+      "{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF;\n"
+      "@chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+      : "memory");
+}
+
 /// Arrives, and holds the barrier until copies have delivered `bytes` as well.
 FOVEAL_DEVICE void barrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

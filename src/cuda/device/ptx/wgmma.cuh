@@ -27,8 +27,8 @@ struct Descriptor {
   }
 
   /// An operand of any size that repeats 128 bytes.
-  static FOVEAL_DEVICE Descriptor repeating(const void* bytes) {
-    return {(shared_address(bytes) & 0x3FFFF) >> 4};
+  static FOVEAL_DEVICE Descriptor repeating(const u32 (*operands)[32], int index) {
+    return {((shared_address(operands) & 0x3FFFF) >> 4) + 8 * index};
   }
 
   /// The address field cannot carry, so the high word stays a constant.
