@@ -22,7 +22,7 @@ CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp' -o -
 # A folder's time changes when a file in it is added or removed.
 BUILD_INPUTS := CMakeLists.txt python/foveal/__init__.py $(shell find cmake $(CPP_FOLDERS))
 
-.PHONY: help build demo bench test test-cpp test-python test-wheel test-sanitizers test-aarch64 \
+.PHONY: help build wheel demo bench test test-cpp test-python test-wheel test-sanitizers test-aarch64 \
         fuzz lint format clean
 
 help:
@@ -49,10 +49,13 @@ test-cpp: build
 test-python: build $(VENV)/test.group
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 $(ARGS)
 
-# With no programs on the path, and with -S, which hides the editable install.
-test-wheel: build
+# Compiles foveal without its dependencies, and unpacks it beside the build.
+wheel: $(VENV)/build.group
 	rm -rf $(BUILD)-wheel
 	$(INSTALL) --no-deps --target $(BUILD)-wheel . $(BUILD_OPTIONS)
+
+# With no programs on the path, and with -S, which hides the editable install.
+test-wheel: build wheel
 	PATH= PYTHONPATH=$(BUILD)-wheel:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
 	  $(BIN)/python -S tests/installed_wheel.py $(BUILD)-wheel
 

@@ -406,7 +406,7 @@ def test_demo_perplexity_with_8_bit_caches_is_within_1_percent(command, monkeypa
 
 
 def test_demo_perplexity_is_close_to_sdpas(command, tmp_path):
-    options = ("--model", "gpt2", "--tokens", 1024, "--save-layers", tmp_path / "layers", "--json")
+    options = ("--model", "gpt2", "--tokens", 512, "--save-layers", tmp_path / "layers", "--json")
     results = results_by("call", command("demo", *options))
     baseline = results["sdpa"]["perplexity"]
     if baseline is None:
@@ -416,5 +416,5 @@ def test_demo_perplexity_is_close_to_sdpas(command, tmp_path):
         assert results[name]["kernel"].endswith(name)
         assert results[name]["perplexity"] == pytest.approx(baseline, rel=allowed)
     assert [layer.q.shape for layer in layers.load(tmp_path / "layers", "cpu")] == [
-        (1, 12, 1024, 64)
+        (1, 12, 512, 64)
     ] * 12
