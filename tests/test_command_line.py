@@ -153,6 +153,11 @@ def test_bench_plots_quoted_speeds(command, tmp_path):
     assert "<!-- 321 -->" in labels
     assert "Absent" not in labels
     assert "Add --plot" in command(*arguments, status=1)
+    table.write_text(f'shape,$x_^$\n"{SMALL_SHAPE}",1')
+    command(*arguments, "--plot", plot)
+    assert "x_^" in plot.read_text()
+    table.write_text("shape,A\nwan,1")
+    assert "no speed for any" in command(*arguments, "--plot", plot, status=1)
     for text, fault in [
         ("", "must begin"),
         ("shape,A\nwan,fast", "A on wan"),

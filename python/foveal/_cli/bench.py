@@ -174,6 +174,9 @@ def run(options: argparse.Namespace) -> None:
             run_mode(options, device)
             return
     chosen_shapes = options.shapes or [shapes.parse(name) for name in shapes.NAMED[device]]
+    names = [shape.name for shape in chosen_shapes]
+    if options.quoted is not None and not any(shape in names for _, shape in options.quoted):
+        raise arguments.CommandError(f"--quoted has no speed for any of: {' '.join(names)}.")
     title = f"{describe_device(device)}, {options.dtype}, PyTorch {torch.__version__}"
     title += _TITLE_ENDINGS[options.which] + (", deterministic" if options.deterministic else "")
 

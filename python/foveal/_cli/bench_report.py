@@ -88,7 +88,9 @@ def plot(
     peers = [contender for contender in contenders if contender not in COLOURS]
     greys = {peer: str(0.3 + 0.55 * index / len(peers)) for index, peer in enumerate(peers)}
 
-    figure = Figure(figsize=(max(7, 2 + 0.2 * len(speeds)), 4.5), dpi=150, layout="constrained")
+    longest_name = max(map(len, shapes), default=0)
+    inches = max(7, 2 + len(shapes) * max(0.16 * len(contenders), 0.09 * longest_name))
+    figure = Figure(figsize=(inches, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
     width = 0.85 / max(1, len(contenders))
     for index, contender in enumerate(contenders):
@@ -98,7 +100,7 @@ def plot(
             [shapes.index(shape) + offset for shape in ran],
             [speeds[contender, shape] for shape in ran],
             width,
-            label=contender,
+            label=contender.replace("$", r"\$"),
             color=(COLOURS | greys)[contender],
             hatch="////" if (contender, ran[0]) in hatched else None,
             edgecolor="white",
@@ -111,5 +113,7 @@ def plot(
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     if contenders:
-        figure.legend(loc="outside lower center", ncols=min(len(contenders), 6), frameon=False)
+        entry_inches = 0.7 + 0.08 * max(map(len, contenders))
+        columns = max(1, min(len(contenders), int(inches / entry_inches)))
+        figure.legend(loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path)
