@@ -66,9 +66,12 @@ def test_enough_causal_blocks_to_be_dealt_in_pairs(kernel, options):
 def test_long_rows_take_nothing_from_the_totals_of_an_earlier_call(kernel, dim):
     """Under the causal mask, only some of the rows are long enough to set sums aside."""
     q, k, v = kernel.inputs(4500, 4500, batch=1, heads=2, dim=dim)
-    for return_lse in (False, True):
-        kernel(q, k, torch.full_like(v, math.nan), return_lse=return_lse)
-    kernel.check(q, k, v, causal=True)
+    checked, _ = kernel.check(q, k, v, causal=True)
+    plain, poison = kernel(q, k, v, causal=True), torch.full_like(v, math.nan)
+    kernel(q, k, poison)
+    assert torch.equal(kernel(q, k, v, causal=True), plain)
+    kernel(q, k, poison, return_lse=True)
+    assert torch.equal(kernel(q, k, v, causal=True, return_lse=True)[0], checked)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 9), (12, 12), (1001, 503)])

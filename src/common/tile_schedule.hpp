@@ -87,9 +87,9 @@ FOVEAL_INLINE constexpr int workers_for_alike_blocks(int heads, int queries, int
 /// advance, so it needs no counter in memory and nothing to reset between calls.
 ///
 /// Under a causal mask a block's cost grows with its index. So a worker takes *pairs* of blocks
-/// from opposite ends of two heads, which all cost the same. The last heads are the *tail*: it
-/// gives the pairs that fill the last paired round, and the rest of it is dealt longest first,
-/// changing direction every round.
+/// from opposite ends of two heads, which all cost the same, or with a window nearly so. The last
+/// heads are the *tail*: it lends the pairs that fill the last paired round, and the rest of it is
+/// dealt longest first, changing direction every round.
 class TileSchedule {
  public:
   /// For `tail_heads`, where all blocks cost about the same. They then go head by head.

@@ -38,8 +38,8 @@ std::vector<AttentionProblem> plain_samples() {
 
   for (const int dim : {64, 128}) {
     for (const bool with_lse : {false, true}) add(DType::bfloat16, dim).with_lse = with_lse;
+    add(DType::float16, dim);
   }
-  add(DType::float16, 128);
   add(DType::float16, 40);
   add(DType::bfloat16, 96);
   add(DType::float16, 160);

@@ -33,8 +33,8 @@ class Feed {
   FOVEAL_DEVICE void await_values() const { rings_.values.wait(values()); }
   FOVEAL_DEVICE void release_keys() const { rings_.keys.release(keys_); }
 
-  /// Between two tiles a consumer calls both, one before release_values() and one after. Together
-  /// they await the next stage of K's ring, so the producer must fill one after the last tile too.
+  /// Between two tiles a consumer calls look_ahead(), release_values() and catch_up(). One of them
+  /// awaits the next stage of K's ring, so the producer must fill one after the last tile too.
   FOVEAL_DEVICE void look_ahead() const {
     if constexpr (kWaitsAhead) rings_.keys.wait(keys_.next());
   }

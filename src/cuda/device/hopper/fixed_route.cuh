@@ -76,6 +76,7 @@ class FixedRoute {
       feed_.pass_over();
     };
     const auto own = [&] { return rows_.key_tiles(); };
+    // No tile has looked ahead to a worker's first.
     if constexpr (Feed<Config>::kWaitsAhead) feed_.await_keys();
     int tile = tiles_loaded(rows_.job).begin;
     if constexpr (Config.sliding) {

@@ -140,7 +140,7 @@ class HopperForward {
           }
         }();
         if (step.cut || Config.early_bias) scores.keep(visible);
-        // Early, since its branch would part the exponentials from the work that hides them.
+        // No later, or its branch would part the exponentials from the work that hides them.
         if constexpr (!Feed<Config>::kWaitsAhead) feed.await_values();
         feed.turns.await();
         peaks.observe(scores);

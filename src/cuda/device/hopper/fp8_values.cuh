@@ -106,7 +106,7 @@ class Fp8Values {
       if constexpr (kLift > 0) {
         FOVEAL_UNROLL
         for (int row = 0; row < 2; ++row) {
-          // A row that has seen no key must not make the offset infinite.
+          // Where a row has seen no key, the offset must stay subnormal for hidden scores to get 0.
           const float rise = fminf(-mass_.references[row], 4 * LiftedCoder::kMostScore);
           coders_[row] = {kLift, 1.0F / kLift, scores.scale[row], rise};
           heights_[row] = coders_[row].code(peaks[row]);
@@ -285,7 +285,7 @@ class Fp8Values {
   /// Whether lifted scores would be too large for their coder.
   static FOVEAL_DEVICE bool is_steep(const float (&scales)[2]) {
     constexpr float kMostScale = LiftedCoder::kMostScore / larger(1, 2 * kLift);
-    return kLift > 0 && scales[0] > kMostScale | scales[1] > kMostScale;
+    return kLift > 0 && (scales[0] > kMostScale | scales[1] > kMostScale);
   }
 
   /// Whether a peak is hidden, or has overflowed downwards.
@@ -343,7 +343,7 @@ class Fp8Values {
     const float rises[2] = {tops[0] - mass_.references[0], tops[1] - mass_.references[1]};
     const float faint = watchful_ == 0 ? infinity() : count == 1 ? kFaintAfterFirst : kFaint;
     const bool flush =
-        count > 0 & count % kStretchTiles == 0 | any_lane(fminf(rises[0], rises[1]) < -faint);
+        (count > 0 & count % kStretchTiles == 0) | any_lane(fminf(rises[0], rises[1]) < -faint);
     watchful_ = __ballot_sync(kAllLanes, fmaxf(rises[0], rises[1]) > kJump);
 
     if (flush) {

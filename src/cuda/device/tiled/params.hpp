@@ -56,10 +56,13 @@ struct ForwardParams {
   Softcap cap;
   Dropout dropout;
 
+  /// How many keys, of all heads, the cache holds while their blocks go longest first. With 0, the
+  /// query heads of one K/V head go together.
+  int cached_keys;
+
   // The rest is for the scout.
   Tickets* tickets;
-  BlockLine line;   ///< Of sequences that are alike.
-  int cached_keys;  ///< How many keys, of all heads, are to share the cache. 0 takes one head.
+  BlockLine line;  ///< Of sequences that are alike.
   SeenKeys seen;
   MaskSummary summary;  ///< May have no data.
 
