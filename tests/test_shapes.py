@@ -49,6 +49,19 @@ def test_lengths_round_the_tile_edges(kernel, queries, keys, dim, causal):
     kernel.check(*inputs, causal=causal)
 
 
+@pytest.mark.kernels(name=["hopper_exact", "cpu_portable_exact"])
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+@pytest.mark.parametrize("bound", [None, "key_lengths", "mask"])
+@pytest.mark.parametrize("keys", [160, 161, 192, 193, 224, 225])
+def test_a_narrowed_last_tile_keeps_its_last_key(kernel, keys, bound, causal):
+    q, k, v = kernel.inputs(128, 256 if bound == "key_lengths" else keys, batch=1, dim=128)
+    bounds = {
+        "key_lengths": torch.tensor([keys], dtype=torch.int32, device=q.device),
+        "mask": (torch.arange(keys, device=q.device) % 5 != 1).view(1, 1, 1, keys),
+    }
+    kernel.check(q, k, v, causal=causal, **({bound: bounds[bound]} if bound else {}))
+
+
 @pytest.mark.parametrize("causal", ALIGNMENTS)
 def test_long_causal_rows(kernel, causal):
     queries = 300 if causal == "bottom_right" else 4500

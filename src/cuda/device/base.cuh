@@ -19,11 +19,13 @@ inline constexpr u32 kAllLanes = 0xFFFFFFFF;
 inline constexpr float kFloatMax = 0x1.FFFFFEp127F;
 inline constexpr float kSmallestNormal = 0x1p-126F;
 
-/// A boolean that a generic lambda can test at compile time.
-template <bool Value>
-struct Flag {
-  static constexpr bool kValue = Value;
+/// A value that a generic lambda can use at compile time.
+template <auto Value>
+struct Constant {
+  static constexpr auto kValue = Value;
 };
+template <bool Value>
+using Flag = Constant<Value>;
 
 template <bool Condition, class IfTrue, class IfFalse>
 struct Selection {

@@ -54,9 +54,9 @@ class DirectCoder<int> {
   static constexpr float kOne = 0x1p-149F;  // The float whose bits are the integer 1.
 
   FOVEAL_DEVICE int code(int score) const {
-    // The factor is 1, but only at run time. That moves the addition from the integer unit, which
-    // maxima and packing keep busy, to the multiplier: 4% faster on an H100.
-    const int distance = score * int(blockDim.y) + shift_;
+    // The factor moves the addition from the integer unit, which maxima and packing keep busy, to
+    // the multiplier: 4% faster on an H100.
+    const int distance = score * opaque_one() + shift_;
     return __float_as_int(ptx::fma_saturated(__int_as_float(distance), slope_, offset_));
   }
 

@@ -98,6 +98,17 @@ class HopperForward {
     }
   };
 
+  /// Calls attend(step, keys) with as few of the tile's keys as hold all that the rows see.
+  template <int Keys = kTileKeys, class Step, class Attend>
+  static FOVEAL_DEVICE void with_width(const Step& step, Attend attend) {
+    constexpr int kFewer = Keys - 32;
+    if constexpr (Step::kEdge && Config.narrows_tiles() && kFewer > 0) {
+      if (uniform(step.rows.keys_from(step.index)) <= kFewer)
+        return with_width<kFewer>(step, attend);
+    }
+    attend(step, Constant<Keys>{});
+  }
+
   static FOVEAL_DEVICE void consume(const ForwardParams& params, Shared& shared, int consumer) {
     Feed<Config> feed(shared.rings, consumer);
     Route route(params, shared.route, feed, consumer);
@@ -115,7 +126,7 @@ class HopperForward {
       Peaks<Config> peaks;
 
       // Only tiles that a mask cuts through pay for masking.
-      route.walk([&](auto step) {
+      const auto attend = [&](auto step, auto keys) {
         constexpr bool kEdge = step.kEdge;
         Visible visible{KeyBits::kAll, KeyBits::kAll}, shown = visible;
         if (step.cut) {
@@ -124,10 +135,11 @@ class HopperForward {
           visible = step.in_band();
         }
         terms.request(step);
-        const auto products = qk.multiply(feed.key_stage(), [&](const auto& scales) {
-          pv.anticipate(scales, step.count());
-          if constexpr (Feed<Config>::kWaitsAhead) feed.await_values();
-        });
+        const auto products =
+            qk.template multiply<keys.kValue>(feed.key_stage(), [&](const auto& scales) {
+              pv.anticipate(scales, step.count());
+              if constexpr (Feed<Config>::kWaitsAhead) feed.await_values();
+            });
         visible = {visible[0] & shown[0], visible[1] & shown[1]};
         feed.release_keys();
         auto scores = [&] {
@@ -151,7 +163,8 @@ class HopperForward {
         }
         pv.accumulate(weights, feed.value_stage(), step.count(), [&] { feed.look_ahead(); });
         feed.release_values();
-      });
+      };
+      route.walk([&](auto step) { with_width(step, attend); });
 
       terms.finish();
       const Rows<Config> rows = route.rows();

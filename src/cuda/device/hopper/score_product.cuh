@@ -41,13 +41,13 @@ class FloatScores {
     stage_signed_queries(shared.queries[consumer], query, scale.sign);
   }
 
-  /// Calls meanwhile(scales) while the tensor cores work.
-  template <class Meanwhile>
-  FOVEAL_DEVICE Scores<float> multiply(int stage, Meanwhile meanwhile) const {
+  /// With the tile's first `Keys`. Calls meanwhile(scales) while the tensor cores work.
+  template <int Keys, class Meanwhile>
+  FOVEAL_DEVICE Scores<float, Keys> multiply(int stage, Meanwhile meanwhile) const {
     const auto queries =
         ptx::Descriptor::of<kPanelRowBytes>(shared_.queries, unhoisted(consumer_, stage));
     const auto keys = ptx::Descriptor::of<kPanelRowBytes>(shared_.keys, stage);
-    Scores<float> scores;
+    Scores<float, Keys> scores;
     ptx::wgmma_begin();
     FOVEAL_UNROLL
     for (int byte = 0; byte < kBytes * Config.key_dim; byte += 32) {
@@ -118,12 +118,12 @@ class Int8Scores {
       shared.largest_bytes[consumer][lane_index()] = ~0U;
   }
 
-  template <class Meanwhile>
-  FOVEAL_DEVICE Scores<int> multiply(int stage, Meanwhile meanwhile) const {
+  template <int Keys, class Meanwhile>
+  FOVEAL_DEVICE Scores<int, Keys> multiply(int stage, Meanwhile meanwhile) const {
     const auto queries =
         ptx::Descriptor::of<kRowBytes>(shared_.queries, unhoisted(consumer_, stage));
     const auto keys = ptx::Descriptor::of<kRowBytes>(shared_.keys, stage);
-    Scores<int> scores;
+    Scores<int, Keys> scores;
     ptx::wgmma_begin();
     if constexpr (kLifts) {
       const auto bytes = ptx::Descriptor::repeating(shared_.largest_bytes, consumer_);

@@ -16,8 +16,6 @@ class WideValues {
     u8 values[Config.stages][Config.value_stage_bytes()];
   };
 
-  using Weights = WideWeights<kTileKeys>;
-
   static FOVEAL_DEVICE void load_values(Shared& shared, int stage, const ForwardParams& params,
                                         const Job<Config>& job, int tile, u32 barrier) {
     copy_panels<kTileKeys>(shared.values[stage], params.value_map, place_of(params, job, tile),
@@ -28,8 +26,8 @@ class WideValues {
 
   FOVEAL_DEVICE void anticipate(const float (&)[2], int /*count*/) {}
 
-  template <bool Edge, class Raw>
-  FOVEAL_DEVICE Scores<float> observe(const Scores<Raw>& given, int /*count*/) {
+  template <bool Edge, class Raw, int Keys>
+  FOVEAL_DEVICE Scores<float, Keys> observe(const Scores<Raw, Keys>& given, int /*count*/) {
     return softmax_.observe(given, [&](const float (&factors)[2]) {
       scale_rows<kOutputs>(output_, factors);
       bank_factors_[0] *= factors[0];
@@ -38,8 +36,8 @@ class WideValues {
   }
 
   /// Calls midway() after half of the weights.
-  template <bool Edge, class Midway>
-  FOVEAL_DEVICE Weights weigh(const Scores<float>& scores, Midway midway) {
+  template <bool Edge, int Keys, class Midway>
+  FOVEAL_DEVICE WideWeights<Keys> weigh(const Scores<float, Keys>& scores, Midway midway) {
     return softmax_.weigh(scores, [&](float (&sums)[2]) {
       // Left free, the assembler holds all 64 exponentials at once, and spills.
       ptx::pin(sums);
@@ -51,19 +49,20 @@ class WideValues {
   }
 
   template <class ForEach>
-  FOVEAL_DEVICE void drop(Weights& weights, ForEach for_each) const {
+  FOVEAL_DEVICE void drop(WideWeights<kTileKeys>& weights, ForEach for_each) const {
     weights.drop(for_each);
   }
 
   /// Calls meanwhile() while the tensor cores work.
-  template <class Meanwhile>
-  FOVEAL_DEVICE void accumulate(Weights weights, int stage, int count, Meanwhile meanwhile) {
+  template <int Keys, class Meanwhile>
+  FOVEAL_DEVICE void accumulate(WideWeights<Keys> weights, int stage, int count,
+                                Meanwhile meanwhile) {
     const auto values = ptx::Descriptor::of<kPanelRowBytes>(shared_.values, stage, kPanelBytes);
     ptx::pin(weights.words);
     ptx::pin(output_);
     ptx::wgmma_begin();
     FOVEAL_UNROLL
-    for (int key = 0; key < kTileKeys; key += 16) {
+    for (int key = 0; key < Keys; key += 16) {
       ptx::wgmma_transposed<Config.element(), kOutputs>(output_, weights.words + key / 4,
                                                         values + key * kPanelRowBytes, kPanelBytes);
     }
@@ -72,7 +71,8 @@ class WideValues {
     ptx::wgmma_await<0>();
     ptx::pin(output_);
     ptx::pin(weights.words);
-    if (u32(count) % kBankTiles == kBankTiles - 1) bank();
+    // A narrowed tile is the last.
+    if (Keys == kTileKeys && u32(count) % kBankTiles == kBankTiles - 1) bank();
   }
 
   FOVEAL_DEVICE RowResults<Config> finish(const ForwardParams&, Rows<Config>, void*) {

@@ -24,6 +24,9 @@ FOVEAL_DEVICE u32 lane_index() { return thread_index() % 32; }
 /// For a value on which the warp agrees. Tells the compiler so, which frees a register per thread.
 FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+/// 1, though neither the compiler nor the assembler can know.
+FOVEAL_DEVICE int opaque_one() { return blockDim.y; }
+
 namespace ptx {
 
 /// The assembler moves no instruction across this. It is for code whose freely ordered form would

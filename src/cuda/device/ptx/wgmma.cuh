@@ -76,9 +76,11 @@ FOVEAL_DEVICE void wgmma_finish() {
 
 #define FOVEAL_DESCRIPTORS_16 "%16, %17"
 #define FOVEAL_DESCRIPTORS_32 "%32, %33"
+#define FOVEAL_DESCRIPTORS_48 "%48, %49"
 #define FOVEAL_DESCRIPTORS_64 "%64, %65"
 #define FOVEAL_ADD_16 "%18"
 #define FOVEAL_ADD_32 "%34"
+#define FOVEAL_ADD_48 "%50"
 #define FOVEAL_ADD_64 "%66"
 
 // Emits nothing unless d has `count` registers.
@@ -109,14 +111,16 @@ FOVEAL_DEVICE void wgmma_finish() {
 /// Both operands in shared memory, the summed axis contiguous. Without `add`, d is overwritten.
 template <DType E, int Count>
 FOVEAL_DEVICE void wgmma(float (&d)[Count], Descriptor a, Descriptor b, bool add) {
-  static_assert(Count == 16 || Count == 32 || Count == 64);
+  static_assert(Count == 16 || Count == 32 || Count == 48 || Count == 64);
   if constexpr (E == DType::float16) {
     FOVEAL_FROM_SHARED(16, "m64n32k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
     FOVEAL_FROM_SHARED(32, "m64n64k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
+    FOVEAL_FROM_SHARED(48, "m64n96k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
     FOVEAL_FROM_SHARED(64, "m64n128k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
   } else {
     FOVEAL_FROM_SHARED(16, "m64n32k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
     FOVEAL_FROM_SHARED(32, "m64n64k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
+    FOVEAL_FROM_SHARED(48, "m64n96k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
     FOVEAL_FROM_SHARED(64, "m64n128k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
   }
 }

@@ -88,6 +88,12 @@ struct ForwardConfig {
   [[nodiscard]] FOVEAL_INLINE constexpr bool with_terms() const {
     return mask.present() || bias.present() || alibi || softcap;
   }
+  /// Whether a tile is cut short where the band ends inside it. Each width is a copy of the step,
+  /// so only the kernels that short sequences get are worth the time to compile.
+  [[nodiscard]] FOVEAL_INLINE constexpr bool narrows_tiles() const {
+    return score_bytes() == 2 && tile_dim() <= 128 && !with_terms() && !sliding && !mask_rows &&
+           !dropout && !peaks && !cache.present;
+  }
   /// Whether integer products reach the softmax as floats that are kIntegerRounder too large.
   [[nodiscard]] FOVEAL_INLINE constexpr bool lifted_scores() const {
     return !on_hopper() && int8_scores && !with_terms() && !fp8_values;

@@ -9,8 +9,8 @@ namespace foveal::cuda {
 template <ForwardConfig Config>
 class Peaks {
  public:
-  template <class Raw>
-  FOVEAL_DEVICE void observe(const Scores<Raw, Config.step_keys>& scores) {
+  template <class Raw, int Keys>
+  FOVEAL_DEVICE void observe(const Scores<Raw, Keys>& scores) {
     if constexpr (Config.peaks) {
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row)

@@ -38,6 +38,11 @@ struct Rows {
     return band_of<Config>(job).key_tiles(first_query, kWarpgroupQueries, kTileKeys);
   }
 
+  /// From the start of a tile to the end of the warpgroup's band.
+  FOVEAL_DEVICE int keys_from(int tile) const {
+    return job.band().key_end(first_query + kWarpgroupQueries - 1) - tile * kTileKeys;
+  }
+
   /// The keys of a step that the band shows.
   FOVEAL_DEVICE Visible in_band(int step) const {
     const Mask band = band_of<Config>(job).from_key(step * Config.step_keys);
@@ -48,6 +53,8 @@ struct Rows {
       visible[row] = KeyBits::word_below(word, band.key_end(first + 8 * row));
       if constexpr (Config.sliding)
         visible[row] &= ~KeyBits::word_below(word, band.key_begin(first + 8 * row));
+      // Seeing how the word was made, the assembler would test its bits singly, not seven at once.
+      if constexpr (Config.on_hopper()) visible[row] *= opaque_one();
     }
     return visible;
   }

@@ -22,8 +22,6 @@ struct WideWeights {
 template <ForwardConfig Config>
 class Softmax {
  public:
-  using StepScores = Scores<float, Config.step_keys>;
-
   /// A new maximum gets the weight 2^kTopExponent. In float16 that keeps a long faint tail out of
   /// the subnormals; bfloat16 has range below, and needs it above, for large values.
   static constexpr int kTopExponent = Config.fp8_values                        ? 0
@@ -35,9 +33,9 @@ class Softmax {
 
   /// Makes room for the step's largest scores, and calls rescale(factors) if that changes the
   /// weights so far. Hidden scores must be floats.
-  template <class Raw, class Rescale>
-  FOVEAL_DEVICE StepScores observe(const Scores<Raw, Config.step_keys>& given, Rescale rescale) {
-    StepScores scores = given.as_floats();
+  template <class Raw, int Keys, class Rescale>
+  FOVEAL_DEVICE Scores<float, Keys> observe(const Scores<Raw, Keys>& given, Rescale rescale) {
+    Scores<float, Keys> scores = given.as_floats();
     float tops[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -46,7 +44,7 @@ class Softmax {
     }
     if constexpr (kLifted) lift_ = kIntegerRounder;
     if (any_lane(stands_out(0, tops[0]) | stands_out(1, tops[1]) | is_huge(0) | is_huge(1) |
-                 is_steep(scores))) {
+                 is_steep(scores.scale))) {
       raise_bases(tops, rescale);
       if constexpr (kLifted) lower(scores);
       if (any_lane(is_huge(0) | is_huge(1))) round_huge_rows(scores);
@@ -55,9 +53,9 @@ class Softmax {
   }
 
   /// Calls midway(sums) after half of the weights.
-  template <class Midway>
-  FOVEAL_DEVICE WideWeights<Config.step_keys> weigh(const StepScores& scores, Midway midway) {
-    WideWeights<Config.step_keys> weights;
+  template <int Keys, class Midway>
+  FOVEAL_DEVICE WideWeights<Keys> weigh(const Scores<float, Keys>& scores, Midway midway) {
+    WideWeights<Keys> weights;
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; i += 2) {
       if (i == scores.kCount / 2) midway(sums_);
@@ -67,7 +65,8 @@ class Softmax {
   }
 
   /// Elements i and i + 1. Each pair is weighed once.
-  FOVEAL_DEVICE u32 weigh_pair(const StepScores& scores, int i) {
+  template <int Keys>
+  FOVEAL_DEVICE u32 weigh_pair(const Scores<float, Keys>& scores, int i) {
     const int row = row_of(i);
     const float base = kLifted ? fmaf(lift_, scores.scale[row], bases_[row]) : bases_[row];
     const float first = ptx::exp2(fmaf(scores.raw[i], scores.scale[row], -base));
@@ -102,11 +101,12 @@ class Softmax {
 
   /// Taking the lift off with the base errs by up to 3/4 of an integer product's last place. That
   /// is nothing beside the rounding of Q and K, but must not make a weight overflow.
-  static FOVEAL_DEVICE bool is_steep(const StepScores& scores) {
-    return kLifted && fmaxf(scores.scale[0], scores.scale[1]) > 0x1p-8F;
+  static FOVEAL_DEVICE bool is_steep(const float (&scales)[2]) {
+    return kLifted && fmaxf(scales[0], scales[1]) > 0x1p-8F;
   }
 
-  FOVEAL_DEVICE void lower(StepScores& scores) {
+  template <int Keys>
+  FOVEAL_DEVICE void lower(Scores<float, Keys>& scores) {
     FOVEAL_UNROLL
     for (int i = 0; i < scores.kCount; ++i) scores.raw[i] -= lift_;
     lift_ = 0;
@@ -140,7 +140,8 @@ class Softmax {
 
   /// Rounds the scores as their maximum was rounded, which a fused multiply-add would not: towards
   /// zero, so that none overflows.
-  FOVEAL_DEVICE void round_huge_rows(StepScores& scores) const {
+  template <int Keys>
+  FOVEAL_DEVICE void round_huge_rows(Scores<float, Keys>& scores) const {
     float factors[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
