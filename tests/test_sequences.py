@@ -119,6 +119,14 @@ def test_masks_and_bias_are_indexed_by_packed_token(kernel, name):
     kernel.check(*inputs, cu_seqlens=cu_seqlens, **options)
 
 
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+def test_masked_sequences_may_start_and_end_anywhere_in_a_tile(kernel, causal):
+    """They end on the 33rd, 65th and 97th key of a tile."""
+    inputs, cu_seqlens = packed(kernel, [64, 128, 64], [161, 160, 160])
+    mask = torch.arange(481, device=kernel.device) % 7 != 1
+    kernel.check(*inputs, cu_seqlens=cu_seqlens, mask=mask.view(1, 1, 1, -1), causal=causal)
+
+
 def test_tables_are_indexed_by_sequence(kernel):
     inputs, cu_seqlens = packed(kernel)
     tables = {"alibi_slopes": slopes(kernel.device, 6, 4), "sinks": normal(kernel.device, 6, 4)}

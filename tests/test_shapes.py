@@ -57,7 +57,7 @@ def test_a_narrowed_last_tile_keeps_its_last_key(kernel, keys, bound, causal):
     q, k, v = kernel.inputs(128, 256 if bound == "key_lengths" else keys, batch=1, dim=128)
     bounds = {
         "key_lengths": torch.tensor([keys], dtype=torch.int32, device=q.device),
-        "mask": (torch.arange(keys, device=q.device) % 5 != 1).view(1, 1, 1, keys),
+        "mask": (torch.arange(keys, device=q.device) % 7 != 1).view(1, 1, 1, keys),
     }
     kernel.check(q, k, v, causal=causal, **({bound: bounds[bound]} if bound else {}))
 

@@ -89,7 +89,7 @@ struct ForwardConfig {
     return mask.present() || bias.present() || alibi || softcap;
   }
   /// Whether a tile is cut short where the band ends inside it. Each width is a copy of the step,
-  /// so only the kernels that short sequences get are worth the time to compile.
+  /// and only the plainer 16-bit variants are worth the time to compile those.
   [[nodiscard]] FOVEAL_INLINE constexpr bool narrows_tiles() const {
     return score_bytes() == 2 && tile_dim() <= 128 && !with_terms() && !sliding && !mask_rows &&
            !dropout && !peaks && !cache.present;
