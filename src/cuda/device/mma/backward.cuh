@@ -178,6 +178,7 @@ class Backward {
         multiply_keys(sums, gradients, keys, channel,
                       [&](int strip) { return query + 16 * strip; });
     }
+    if constexpr (kSm / 10 == 10 && kCall.dropout) ptx::keep_order();  // Or the slot spills.
     slot.in_turn(shared_.job.turn_at(tile), true, [&] {
       FOVEAL_UNROLL
       for (int strip = 0; strip < 2; ++strip) {
