@@ -59,26 +59,35 @@ class PackedRows {
   /// time, so that every store takes whole lines. It needs sm_90.
   template <int Channels, int RowBytes>
   FOVEAL_DEVICE void write_through(u8* room, u8* first_token, i64 stride_bytes, int rows) const {
-    constexpr int kLanes = RowBytes / 16, kRowsAtOnce = 32 / kLanes;
+    constexpr int kLanes = RowBytes / 16, kRowsAtOnce = 32 / kLanes, kStores = 16 / kRowsAtOnce;
     const u32 lane = lane_index();
     const int own_row = lane / kLanes, own_byte = lane % kLanes * 16;
-    u8* target = first_token + own_row * stride_bytes + own_byte;
+    // A swizzle is linear in its bits, so each place is one operation from the first.
+    const u32 into = swizzled<RowBytes>(lane % 16, lane / 16 * 16);
+    const u32 from = swizzled<RowBytes>(own_row, own_byte);
+    u8* targets[kStores];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kStores; ++i) {
+      targets[i] = i == 0 ? first_token + own_row * stride_bytes + own_byte
+                          : targets[i - 1] + kRowsAtOnce * stride_bytes;
+      ptx::pin_global(targets[i]);
+    }
     FOVEAL_UNROLL
     for (int start = 0; start < 2 * Channels; start += RowBytes) {
       FOVEAL_UNROLL
-      for (int byte = 0; byte < RowBytes && start + byte < 2 * Channels; byte += 32) {
-        ptx::store_matrices(
-            ptx::shared_address(room) + swizzled<RowBytes>(lane % 16, byte + lane / 16 * 16),
-            pairs_ + (start + byte) / 8);
-      }
+      for (int byte = 0; byte < RowBytes && start + byte < 2 * Channels; byte += 32)
+        ptx::store_matrices(ptx::shared_address(room) + (into ^ byte), pairs_ + (start + byte) / 8);
       __syncwarp();
+      Vector<u32, 4> runs[kStores];
       FOVEAL_UNROLL
-      for (int row = 0; row < 16; row += kRowsAtOnce) {
-        const auto run = load<Vector<u32, 4>>(room + swizzled<RowBytes>(row + own_row, own_byte));
-        const bool inside = start + RowBytes <= 2 * Channels || start + own_byte < 2 * Channels;
-        if (inside && row + own_row < rows) store(target + row * stride_bytes + start, run);
-      }
+      for (int i = 0; i < kStores; ++i)
+        runs[i] = load<Vector<u32, 4>>(room + (from ^ swizzled<RowBytes>(i * kRowsAtOnce, 0)));
       __syncwarp();
+      const bool inside = start + RowBytes <= 2 * Channels || start + own_byte < 2 * Channels;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kStores; ++i) {
+        if (inside && i * kRowsAtOnce + own_row < rows) store(targets[i] + start, runs[i]);
+      }
     }
   }
 

@@ -40,6 +40,12 @@ FOVEAL_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 FOVEAL_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 FOVEAL_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
+/// Keeps the compiler from working a global address out again at each use.
+FOVEAL_DEVICE void pin_global(u8*& address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+}
+
 /// Keeps the compiler from moving any use of these registers across this point.
 template <class T, int Count>
 FOVEAL_DEVICE void pin(T (&registers)[Count]) {

@@ -73,10 +73,11 @@ class RowOutput {
 
  private:
   FOVEAL_DEVICE void write_lses(const ForwardParams& params) const {
+    if (params.lse == nullptr) return;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       const int query = rows_.query(row);
-      if (params.lse && query < rows_.end_query() && lane_index() % 4 == 0)
+      if (query < rows_.end_query() && lane_index() % 4 == 0)
         params.lse[i64(rows_.head()) * params.queries + query] = lses_[row];
     }
   }
