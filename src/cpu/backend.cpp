@@ -64,7 +64,7 @@ Refusal why_not_on(CpuIsa isa, int64_t dim, const DeviceInfo& device) {
     return refuse("is not in this build, whose compiler or target has no ", name_of(isa));
   }
   if (device.isa < isa) {
-    constexpr std::array kNeeds{"", "AVX2 with FMA and F16C", "AVX-512 with VNNI and BF16",
+    constexpr std::array kNeeds{"", "AVX2 with FMA and F16C", "AVX-512 with VNNI",
                                 "AMX with INT8 and BF16, on Linux"};
     return refuse("needs ", kNeeds.at(static_cast<size_t>(isa)),
                   ", but the processor or FOVEAL_CPU_ISA allows only ", name_of(device.isa));

@@ -55,6 +55,8 @@ bool may_use_amx() {
 #endif
 }
 
+bool has_bfloat16() { return cpuid(7).eax >= 1 && has_all(cpuid(7, 1).eax, bit_AVX512BF16); }
+
 CpuIsa best_isa() {
   constexpr unsigned kYmmState = 0x06;
   constexpr unsigned kZmmState = 0xE6;
@@ -65,10 +67,9 @@ CpuIsa best_isa() {
   }
   const bool avx512 =
       has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
-      has_all(extended.ecx, bit_AVX512VNNI) && extended.eax >= 1 &&
-      has_all(cpuid(7, 1).eax, bit_AVX512BF16) && has_all(saved_state(), kZmmState);
+      has_all(extended.ecx, bit_AVX512VNNI) && has_all(saved_state(), kZmmState);
   if (!avx512) return CpuIsa::avx2;
-  return may_use_amx() ? CpuIsa::amx : CpuIsa::avx512;
+  return has_bfloat16() && may_use_amx() ? CpuIsa::amx : CpuIsa::avx512;
 }
 
 std::string brand() {
@@ -81,7 +82,9 @@ std::string brand() {
   return name.empty() ? "x86-64 processor" : name;
 }
 
-Processor detect() { return {brand(), best_isa(), cpuid(0).ebx == signature_AMD_ebx}; }
+Processor detect() {
+  return {brand(), best_isa(), has_bfloat16() && cpuid(0).ebx == signature_AMD_ebx};
+}
 
 #else
 

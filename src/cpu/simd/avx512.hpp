@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI and BF16. portable.hpp describes each operation.
+// The vector layer for AVX-512 with VNNI. portable.hpp describes each operation.
 #pragma once
 
 // GCC 12 warns of the deliberately undefined vectors in its own intrinsics (its bug 105593).
@@ -143,6 +143,7 @@ struct Float32Product : RegisterTile<Floats> {
   }
 };
 
+/// Only this needs the BF16 extension, which a processor may lack.
 struct BFloat16Product : RegisterTile<Floats> {
   static constexpr int kGroup = 2;
 
