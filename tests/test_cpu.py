@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,6 +150,23 @@ def test_the_environment_caps_the_instruction_set(cap):
     assert chosen == f"cpu_{best}_exact"
     if best in ISAS[:2]:
         assert f"allows only {best}" in why_not_avx512 or "not in this build" in why_not_avx512
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_avx512_runs_wherever_linux_reports_what_it_needs():
+    code = """
+        import torch, foveal
+        x = torch.ones(1, 1, 64, 64, dtype=torch.bfloat16)
+        assert torch.equal(foveal.attention(x, x, x), x)
+        explanation = foveal.explain(x, x, x)
+        print(explanation.reasons.get("cpu_avx512_exact", explanation.kernel))
+    """
+    verdict = run_python(code, FOVEAL_CPU_ISA="avx512")
+    if "not in this build" in verdict:
+        pytest.skip(verdict)
+    needed = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+    reported = set(Path("/proc/cpuinfo").read_text().split())
+    assert (verdict == "cpu_avx512_exact") == (needed <= reported)
 
 
 def test_an_unknown_instruction_set_is_an_error():

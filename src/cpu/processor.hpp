@@ -9,7 +9,7 @@ namespace foveal::cpu {
 struct Processor {
   std::string name;
   CpuIsa isa = CpuIsa::portable;  ///< The best that both it and the operating system support.
-  /// Whether it has BF16 dot products that outrun FP32 multiply-adds, as AMD's do and Intel's do not.
+  /// Whether it has BF16 dot products that outrun FP32 multiply-adds. AMD's do, and Intel's do not.
   bool gains_from_bfloat16 = false;
 };
 
