@@ -173,6 +173,8 @@ class HopperForward {
       // A cap has put the shifts back already.
       RowOutput<Config> output(params, rows, results,
                                Config.softcap ? Vector<float, 2>{} : qk.shifts());
+      // There are no registers for a wide head's next queries until its output is packed.
+      if constexpr (Config.tile_dim() > 128) ptx::keep_order();
       // The next queries travel while this output is stored.
       route.advance();
       query.fetch(params, route.rows());
