@@ -268,7 +268,8 @@ std::vector<CpuIsa> available_isas() {
 }
 
 std::vector<DeviceInfo> described_cpus() {
-  constexpr std::array kExamples{"Any CPU", "Haswell or Zen 2", "Zen 4", "Sapphire Rapids"};
+  constexpr std::array kExamples{"Any CPU", "Haswell or Zen 2", "Ice Lake or Zen 4",
+                                 "Sapphire Rapids"};
   std::vector<DeviceInfo> cpus;
   for (const CpuIsa isa : kIsas) {
     if (routines_of(isa) != nullptr)

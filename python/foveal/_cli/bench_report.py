@@ -109,7 +109,7 @@ def plot(
         axes.bar_label(bars, fmt="%.0f", fontsize=7, rotation=90, padding=2)
     axes.set_xticks(range(len(shapes)), shapes)
     axes.set_ylabel(f"{_UNITS[device][0]}, whole call, burst")
-    axes.set_title(title, fontsize=10)
+    axes.set_title(title, fontsize=10, wrap=True)
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     if contenders:
